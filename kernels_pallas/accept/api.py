@@ -1,0 +1,70 @@
+"""The public entries of acceptance, each with a choice of kernel."""
+
+import functools
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+import jax
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.backend import Backend
+
+
+def _implementation(backend: Backend, op: str) -> Callable[..., Any]:
+    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
+    module = importlib.import_module(f"kernels_pallas.accept.{backend.removesuffix('_interpret')}")
+    function = getattr(module, op)
+    return functools.partial(function, interpret=True) if backend == "tpu_interpret" else function
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def cutoffs(
+    logits: Float[Array, "R V"],
+    temperature: Float[Array, "R"],
+    top_k: Int[Array, "R"],
+    top_p: Float[Array, "R"],
+    min_p: Float[Array, "R"],
+    *,
+    backend: Backend = "reference",
+) -> Float[Array, "R"]:
+    """A bound for each row of float32 logits: top-k, then top-p, then min-p keep the logits at or above it.
+
+    Top-p counts the probability that top-k left, renormalised. Equal logits stay or go together, and the
+    largest always stays. A filter is off at `top_k` <= 0, `top_p` = 1 or `min_p` = 0; at temperature 0 all are.
+    """
+    return _implementation(backend, "cutoffs")(logits, temperature, top_k, top_p, min_p)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def choose(
+    logits: Float[Array, "R V"],
+    temperature: Float[Array, "R"],
+    cutoff: Float[Array, "R"],
+    keys: Int[Array, "R 2"],
+    *,
+    backend: Backend = "reference",
+) -> Int[Array, "R"]:
+    """The argmax of `logits + temperature * gumbel(key, id)` over the float32 logits at or above the cutoff.
+
+    That is a draw from the softmax at that temperature, and greedy at 0. The lower id wins a tie. A row that
+    holds a NaN gives -1.
+    """
+    return _implementation(backend, "choose")(logits, temperature, cutoff, keys)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def walk(
+    choices: Int[Array, "B N"],
+    tokens: Int[Array, "B N"],
+    parents: Int[Array, "B N"],
+    size: Int[Array, "B"],
+    *,
+    backend: Backend = "reference",
+) -> tuple[Int[Array, "B N"], Int[Array, "B"]]:
+    """Walks from node 0 to the child whose token is the node's choice, for as long as there is one.
+
+    Only the first `size` nodes exist, and a parent comes before its children. Of equal siblings the first wins.
+    Returns the nodes visited, padded with 0, and their number, which counts the root (0 where `size` is 0).
+    """
+    return _implementation(backend, "walk")(choices, tokens, parents, size)

@@ -1,0 +1,71 @@
+"""The public entry of tree attention: checks, head padding and the choice of kernel."""
+
+import functools
+import importlib
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.backend import Backend
+
+
+def _implementation(backend: Backend) -> ModuleType:
+    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
+    return importlib.import_module(f"kernels_pallas.tree_attention.{backend.removesuffix('_interpret')}")
+
+
+def padded_head_dim(backend: Backend, head_dim: int) -> int:
+    """The head size that the cache must have for this backend."""
+    return _implementation(backend).padded_head_dim(head_dim)
+
+
+def unsupported(backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
+    """Why the backend cannot run such a cache, or None if it can."""
+    return _implementation(backend).unsupported(jnp.dtype(dtype), head_dim, page_size)
+
+
+@functools.partial(jax.jit, static_argnames=("scale", "backend"))
+def tree_attention(
+    q: Float[Array, "B Q H D"],
+    k: Float[Array, "B M G D"],
+    v: Float[Array, "B M G D"],
+    mask: Bool[Array, "B Q M"],
+    cache: Float[Array, "L 2 pages P GD"],
+    layer: int | Int[Array, ""],
+    page_table: Int[Array, "B W"],
+    starts: Int[Array, "B Q"],
+    lengths: Int[Array, "B"],
+    *,
+    scale: float,
+    backend: Backend = "reference",
+) -> Float[Array, "B Q H D"]:
+    """Softmax attention of each query over a span of its request's pages and some scratch keys.
+
+    Query i of request b sees the cached positions `starts[b, i] <= t < lengths[b]`, and the scratch keys j
+    where `mask[b, i, j]`. A sliding window is a start above 0; a tree, a causal tile and a bidirectional
+    block are masks. Starts are never negative. A query that sees nothing gets zeros.
+
+    The cache is only read. Whatever lies at or past `lengths[b]` may hold NaN, and table entries past it may
+    be any valid page. Scores and sums are float32. The work follows the live context, not the table's width.
+    """
+    heads, head_dim = q.shape[2:]
+    kv_heads = k.shape[2]
+    if heads % kv_heads:
+        raise ValueError(f"{heads} query heads do not divide into {kv_heads} key/value heads")
+    if not q.dtype == k.dtype == v.dtype == cache.dtype:
+        raise ValueError(f"q, k, v and the cache differ in dtype: {[x.dtype.name for x in (q, k, v, cache)]}")
+    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=cache.shape[3]):
+        raise ValueError(f"the {backend} tree attention cannot run: {reason}")
+    padded = padded_head_dim(backend, head_dim)
+    if cache.shape[-1] != kv_heads * padded:
+        raise ValueError(f"cache rows hold {cache.shape[-1]} values, not {kv_heads} heads of {padded}")
+
+    q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padded - head_dim)]) for x in (q, k, v))
+    attend = _implementation(backend).attend
+    if backend == "tpu_interpret":
+        attend = functools.partial(attend, interpret=True)
+    out = attend(q, k, v, mask, cache, jnp.asarray(layer, jnp.int32), page_table, starts, lengths, scale)
+    return out[..., :head_dim]

@@ -1,0 +1,69 @@
+"""Tree attention in plain XLA. It defines the result, and runs on any device at any page size."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+BLOCK = 128  # cached positions gathered at a time
+_LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
+
+# The running maximum, sum of weights and weighted sum of values, each [B, G, Q, H / G, ...].
+_Softmax = tuple[Array, Array, Array]
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return head_dim
+
+
+def unsupported(dtype: np.dtype, head_dim: int, page_size: int) -> str | None:
+    return None
+
+
+def attend(
+    q: Float[Array, "B Q H D"],
+    k: Float[Array, "B M G D"],
+    v: Float[Array, "B M G D"],
+    mask: Bool[Array, "B Q M"],
+    cache: Float[Array, "L 2 pages P GD"],
+    layer: Int[Array, ""],
+    page_table: Int[Array, "B W"],
+    starts: Int[Array, "B Q"],
+    lengths: Int[Array, "B"],
+    scale: float,
+) -> Float[Array, "B Q H D"]:
+    batch, queries, _, head_dim = q.shape
+    kv_heads = k.shape[2]
+    _, _, pages, page_size, width = cache.shape
+    grouped = q.reshape(batch, queries, kv_heads, -1, head_dim).swapaxes(1, 2)
+
+    def accumulate(running: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
+        peak, total, out = running
+        visible = visible[:, None, :, None, :]
+        scores = jnp.einsum("bgqhd,bmgd->bgqhm", grouped, keys, preferred_element_type=jnp.float32)
+        scores = jnp.where(visible, scores * scale, -jnp.inf)
+        new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
+        weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
+        update = jnp.einsum(
+            "bgqhm,bmgd->bgqhd", weights.astype(q.dtype), values, preferred_element_type=jnp.float32
+        )
+        return new_peak, total * fade + weights.sum(-1, keepdims=True), out * fade + update
+
+    def cached_block(block: Array, running: _Softmax) -> _Softmax:
+        positions = block * BLOCK + jnp.arange(BLOCK)
+        live = positions < lengths[:, None]
+        rows = (
+            page_table.take(positions // page_size, axis=1, mode="clip") * page_size + positions % page_size
+        )
+        rows = (2 * layer + jnp.arange(2))[:, None, None] * pages * page_size + rows
+        kv = cache.reshape(-1, width).take(rows, axis=0, mode="clip")
+        # A zero weight does not cancel a NaN, so dead rows are cleared as well as masked.
+        keys, values = jnp.where(live[..., None], kv, 0).reshape(2, batch, BLOCK, kv_heads, head_dim)
+        return accumulate(running, keys, values, live[:, None] & (positions >= starts[..., None]))
+
+    zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
+    running = accumulate((zeros + _LOWEST, zeros, jnp.zeros(grouped.shape, jnp.float32)), k, v, mask)
+    _, total, out = jax.lax.fori_loop(
+        starts.min() // BLOCK, -(-lengths.max() // BLOCK), cached_block, running
+    )
+    return (out / jnp.where(total == 0, 1, total)).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)

@@ -1,0 +1,116 @@
+"""One suite for every backend of tree attention, against a float64 loop in NumPy."""
+
+from dataclasses import dataclass
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kernels_pallas.tree_attention import (
+    cache_shape,
+    padded_head_dim,
+    tree_attention,
+    unsupported,
+    write_cache,
+)
+
+
+@dataclass(frozen=True)
+class Case:
+    lengths: tuple
+    queries: int
+    scratch: int
+    heads: int = 4
+    kv_heads: int = 2
+    head_dim: int = 128
+    page_size: int = 64
+    window: int | None = None
+    dtype: str = "bfloat16"
+
+
+CASES = {
+    "plain": Case((300,), 1, 1, heads=8),
+    "uneven-batch": Case((0, 1, 63, 64, 65, 700), 4, 4),
+    "split-context": Case((2100,), 16, 16, heads=8),
+    "frontier": Case((77, 130), 4, 21),
+    "128-nodes": Case((150,), 128, 128),
+    "window": Case((5, 333, 640), 7, 7, window=100),
+    "tiny-window": Case((40,), 8, 8, window=3, page_size=16),
+    "head-32-padded": Case((90, 17), 5, 5, head_dim=32, page_size=16),
+    "head-64-group-3": Case((200, 31), 12, 12, heads=15, kv_heads=5, head_dim=64, page_size=32),
+    "head-256": Case((140,), 6, 6, head_dim=256),
+    "no-grouping": Case((260,), 3, 3, heads=2, page_size=128),
+    "page-1": Case((37, 140), 3, 3, page_size=1, dtype="float32"),
+    "page-5": Case((37, 140), 3, 3, page_size=5, dtype="float32"),
+    "float32": Case((37, 140), 3, 3, dtype="float32"),
+}
+
+
+def build(case, backend):
+    """The kernel's arguments and the right answer. Every cache row that no request owns holds NaN."""
+    rng = np.random.default_rng(0)
+    batch, size, dim = len(case.lengths), case.page_size, case.head_dim
+
+    def draw(*shape):
+        return rng.normal(size=shape).astype(jnp.dtype(case.dtype))
+
+    q = draw(batch, case.queries, case.heads, dim)
+    k, v = draw(2, batch, case.scratch, case.kv_heads, dim)
+    mask = rng.random((batch, case.queries, case.scratch)) < 0.5
+    mask[0, 0] = case.lengths[0] > 0  # with no context either, this query sees nothing
+    positions = np.array(case.lengths)[:, None] + rng.integers(0, 6, (batch, case.queries))
+    starts = np.maximum(positions - case.window + 1, 0) if case.window else positions % 2
+
+    width = max(case.lengths) // size + 3
+    table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
+    padded = padded_head_dim(backend, dim)
+    cache = np.full((3, 2, batch * width, size, case.kv_heads, padded), np.nan, q.dtype)
+    expected = np.zeros(q.shape)
+    for b, length in enumerate(case.lengths):
+        t = np.arange(length)
+        prefix = draw(2, length, case.kv_heads, dim)
+        cache[1][:, table[b, t // size], t % size] = np.pad(prefix, [(0, 0)] * 3 + [(0, padded - dim)])
+        joined = np.concatenate([prefix, np.stack([k[b], v[b]])], 1).astype(np.float64)
+        keys, values = joined.repeat(case.heads // case.kv_heads, 2)
+        for i in range(case.queries):
+            seen = np.concatenate([t >= starts[b, i], mask[b, i]])
+            if seen.any():
+                weights = np.exp(np.einsum("hd,thd->th", q[b, i].astype(np.float64), keys[seen]) * dim**-0.5)
+                expected[b, i] = np.einsum("th,thd->hd", weights / weights.sum(0), values[seen])
+    cache = cache.reshape(cache_shape(3, batch * width, size, case.kv_heads, padded))
+    return (q, k, v, mask, cache, 1, table, starts.astype(np.int32), np.int32(case.lengths)), expected
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
+    case = CASES[name]
+    args, expected = build(case, backend)
+    options = {"scale": case.head_dim**-0.5, "backend": backend}
+    if unsupported(backend, dtype=case.dtype, head_dim=case.head_dim, page_size=case.page_size):
+        assert case.dtype == "float32", "every backend runs the bfloat16 cases"
+        with pytest.raises(ValueError, match="cannot run"):
+            tree_attention(*args, **options)
+        return
+    with jax.default_matmul_precision("highest" if case.dtype == "float32" else "default"):
+        out = tree_attention(*args, **options)
+    assert out.dtype == case.dtype
+    np.testing.assert_allclose(np.float64(out), expected, atol=2e-5 if case.dtype == "float32" else 2e-2)
+
+
+def test_bad_shapes_are_named():
+    (q, k, v, mask, cache, *rest), _ = build(CASES["frontier"], "reference")
+    with pytest.raises(ValueError, match="3 query heads"):
+        tree_attention(q[:, :, :3], k, v, mask, cache, *rest, scale=1.0)
+    with pytest.raises(ValueError, match="dtype"):
+        tree_attention(np.float32(q), k, v, mask, cache, *rest, scale=1.0)
+    with pytest.raises(ValueError, match="cache rows"):
+        tree_attention(q, k, v, mask, cache[..., :128], *rest, scale=1.0)
+
+
+def test_write_pads_heads_and_drops_negative_rows():
+    kv = jnp.arange(1.0, 25).reshape(1, 2, 3, 2, 2)
+    cache = write_cache(jnp.zeros(cache_shape(2, 2, 4, 2, 3)), kv, jnp.array([5, -1, 0]), first_layer=1)
+    expected = np.zeros((2, 2, 8, 2, 3))
+    expected[1, :, 5, :, :2], expected[1, :, 0, :, :2] = kv[0, :, 0], kv[0, :, 2]
+    np.testing.assert_array_equal(cache.reshape(expected.shape), expected)
