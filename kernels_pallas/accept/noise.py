@@ -1,4 +1,4 @@
-"""Counter-based noise: a pure function of a two-word key and a token id.
+"""Counter-based noise: a pure function of a token id and a key of two random int32 words.
 
 It uses only int32 and float32 operations that XLA, Mosaic GPU and Mosaic TPU all have, so the kernels and
 the drafters draw the same numbers from this one definition. Changing it changes every seeded text.

@@ -62,7 +62,8 @@ def test_the_lower_id_wins_a_tie_and_nan_marks_only_its_row(backend):
 
 
 def test_noise_is_gumbel_and_independent_between_ids_and_keys():
-    noise = np.asarray(gumbel(jnp.arange(400)[:, None], jnp.int32(9), jnp.arange(1000)))
+    keys = random_keys(np.random.default_rng(3), 400)
+    noise = np.asarray(gumbel(keys[:, :1], keys[:, 1:], jnp.arange(1000)))
     assert stats.kstest(noise.ravel(), "gumbel_r").pvalue > 1e-3
     assert abs(np.corrcoef(noise[:, :-1].ravel(), noise[:, 1:].ravel())[0, 1]) < 0.01
     assert abs(np.corrcoef(noise[:-1].ravel(), noise[1:].ravel())[0, 1]) < 0.01
