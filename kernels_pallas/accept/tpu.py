@@ -1,0 +1,264 @@
+"""Acceptance for TPUs.
+
+A grid step takes one *tile* of rows, one row a sublane. `cutoffs` and `choose` hold the tile's logits in VMEM
+and sweep them a chunk (axis C) at a time. A sweep keeps one running value a lane and reduces across lanes
+once at the end, as that is the slow direction.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.accept.noise import gumbel
+
+LANES = 128
+TILE = 8  # rows of logits in a tile: the sublanes of a float32 register
+CHUNK = 2048  # 16 registers, so that a sweep's running values need not spill
+WALK_TILE = 64  # requests that walk together
+_SPARE_BYTES = 4 << 20  # VMEM for the small operands and spilled registers
+
+Ref = Any  # a Pallas reference to VMEM or SMEM
+_Carry = TypeVar("_Carry")
+
+
+def _options(interpret: bool, block_bytes: int = 0) -> dict[str, Any]:
+    return {
+        "compiler_params": pltpu.CompilerParams(("parallel",), vmem_limit_bytes=block_bytes + _SPARE_BYTES),
+        "interpret": pltpu.InterpretParams() if interpret else False,
+    }
+
+
+def _tile_spec(rows: int, width: int) -> pl.BlockSpec:
+    return pl.BlockSpec((rows, width), lambda tile, *_: (tile, 0))
+
+
+def _tile_shape(logits: Float[Array, "R V"]) -> tuple[int, int]:
+    """Whole rows, in whole chunks. What overhangs the array holds anything, NaN included."""
+    rows, vocab = logits.shape
+    return min(rows, TILE), pl.align_to(vocab, min(CHUNK, pl.align_to(vocab, LANES)))
+
+
+def _chunk_shape(logits: Ref) -> tuple[int, int]:
+    return logits.shape[0], min(CHUNK, logits.shape[1])
+
+
+def _sweep(logits: Ref, visit: Callable[[Any, Int[Array, "R C"], _Carry], _Carry], carry: _Carry) -> _Carry:
+    """Folds `visit(columns, token ids, carry)` over the chunks of a tile."""
+    shape = _chunk_shape(logits)
+
+    def step(chunk: Array, carry: _Carry) -> _Carry:
+        first = pl.multiple_of(chunk * shape[1], LANES)
+        return visit(pl.ds(first, shape[1]), first + lax.broadcasted_iota(jnp.int32, shape, 1), carry)
+
+    return lax.fori_loop(0, logits.shape[1] // shape[1], step, carry)
+
+
+def _any(flags: Bool[Array, "R 1"]) -> Bool[Array, ""]:
+    # Only 32-bit vectors reduce to a scalar.
+    return jnp.where(flags, 1.0, 0.0).max() > 0
+
+
+def _peak(logits: Ref, vocab: int) -> Float[Array, "R 1"]:
+    def visit(columns: Any, ids: Array, peak: Array) -> Array:
+        return jnp.maximum(peak, jnp.where(ids < vocab, logits[:, columns], -jnp.inf))
+
+    return _sweep(logits, visit, jnp.full(_chunk_shape(logits), -jnp.inf)).max(1, keepdims=True)
+
+
+def _weigh(logits: Ref, weights: Ref, vocab: int, weight: Callable[[Array], Array]) -> Float[Array, "R 1"]:
+    """Stores each token's weight, and zero past the vocabulary. Returns the rows' totals."""
+
+    def visit(columns: Any, ids: Array, total: Array) -> Array:
+        weights[:, columns] = chunk = jnp.where(ids < vocab, weight(logits[:, columns]), 0.0)
+        return total + chunk
+
+    return _sweep(logits, visit, jnp.zeros(_chunk_shape(logits))).sum(1, keepdims=True)
+
+
+def _flip(bits: Int[Array, "R 1"]) -> Int[Array, "R 1"]:
+    """Turns float32 bits into integers of the same order, and back."""
+    return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+def _bisect(
+    logits: Ref, weights: Ref, peak: Float[Array, "R 1"], needed: Float[Array, "R 1"]
+) -> Float[Array, "R 1"]:
+    """The largest x up to `peak` for which the logits >= x weigh `needed`, or -inf: one sweep a bit of x."""
+
+    def as_float(order: Array) -> Array:
+        return lax.bitcast_convert_type(_flip(order), jnp.float32)
+
+    def halve(_: Array, span: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = span
+        middle = (low | high) - ((low ^ high) >> 1)  # the mean, rounded up, without overflow
+        bound = jnp.broadcast_to(as_float(middle), _chunk_shape(logits))
+
+        def visit(columns: Any, ids: Array, kept: Array) -> Array:
+            return kept + jnp.where(logits[:, columns] >= bound, weights[:, columns], 0.0)
+
+        holds = _sweep(logits, visit, jnp.zeros_like(bound)).sum(1, keepdims=True) >= needed
+        return jnp.where(holds, middle, low), jnp.where(holds, high, jnp.maximum(low, middle - 1))
+
+    low, high = (_flip(lax.bitcast_convert_type(x, jnp.int32)) for x in (jnp.full_like(peak, -jnp.inf), peak))
+    return as_float(lax.fori_loop(0, 32, halve, (low, high))[0])
+
+
+def _cutoffs_kernel(
+    source: Ref, logits: Ref, settings: list[Ref], out: Ref, weights: Ref, *, vocab: int
+) -> None:
+    out[...] = jnp.full(out.shape, -jnp.inf)
+
+    @pl.when(source[pl.program_id(0)] == pl.program_id(0))
+    def _() -> None:
+        temperature, top_k, top_p, min_p = (ref[...] for ref in settings)
+        peak = _peak(logits, vocab)
+
+        def tighten(active: Array, bound: Array) -> None:
+            out[...] = jnp.where(active, jnp.maximum(out[...], bound), out[...])
+
+        @pl.when(_any(top_k > 0))
+        def _() -> None:
+            _weigh(logits, weights, vocab, jnp.ones_like)
+            tighten(top_k > 0, _bisect(logits, weights, peak, top_k))
+
+        @pl.when(_any(top_p < 1))
+        def _() -> None:
+            floor = out[...]
+            total = _weigh(
+                logits,
+                weights,
+                vocab,
+                lambda x: jnp.where(x >= floor, jnp.exp((x - peak) / temperature), 0.0),
+            )
+            tighten(top_p < 1, _bisect(logits, weights, peak, top_p * total))
+
+        tighten(min_p > 0, peak + temperature * jnp.log(min_p))
+
+
+def cutoffs(
+    logits: Float[Array, "R V"],
+    temperature: Float[Array, "R"],
+    top_k: Int[Array, "R"],
+    top_p: Float[Array, "R"],
+    min_p: Float[Array, "R"],
+    interpret: bool = False,
+) -> Float[Array, "R"]:
+    rows, vocab = logits.shape
+    tile, width = _tile_shape(logits)
+    # Greedy rows, and the rows that fill the last tile, get the settings that turn every filter off.
+    settings = [
+        jnp.pad(
+            jnp.where(temperature > 0, x, off).astype(jnp.float32), (0, -rows % tile), constant_values=off
+        )
+        for x, off in ((temperature, 1), (top_k, 0), (top_p, 1), (min_p, 0))
+    ]
+    active = ((settings[1] > 0) | (settings[2] < 1) | (settings[3] > 0)).reshape(-1, tile).any(1)
+    # A block is not fetched twice in a row, so a tile with no filter names the logits of one that has.
+    source = lax.cummax(jnp.where(active, jnp.arange(len(active)), active.argmax()))
+    search = pl.pallas_call(
+        functools.partial(_cutoffs_kernel, vocab=vocab),
+        out_shape=jax.ShapeDtypeStruct((rows, 1), jnp.float32),
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=1,
+            grid=(len(active),),
+            in_specs=[
+                pl.BlockSpec((tile, width), lambda i, source: (source[i], 0)),
+                [_tile_spec(tile, 1)] * 4,
+            ],
+            out_specs=_tile_spec(tile, 1),
+            scratch_shapes=[pltpu.VMEM((tile, width), jnp.float32)],
+        ),
+        name="cutoffs",
+        **_options(interpret, 3 * TILE * width * 4),  # two buffers of logits, and the weights
+    )
+    return lax.cond(
+        active.any(),
+        lambda: search(source, logits, [x[:, None] for x in settings])[:, 0],
+        lambda: jnp.full(rows, -jnp.inf, jnp.float32),
+    )
+
+
+def _choose_kernel(logits: Ref, settings: list[Ref], out: Ref, *, vocab: int) -> None:
+    shape = _chunk_shape(logits)
+    temperature, cutoff, key0, key1 = (jnp.broadcast_to(ref[...], shape) for ref in settings)
+
+    def argmax(noisy: bool) -> None:
+        def visit(columns: Any, ids: Array, leaders: tuple[Array, Array]) -> tuple[Array, Array]:
+            best, winner = leaders
+            chunk = jnp.where(ids < vocab, logits[:, columns], -jnp.inf)
+            scores = chunk + temperature * gumbel(key0, key1, ids) if noisy else chunk
+            wins = (chunk >= cutoff) & (scores > best)
+            best, winner = jnp.where(wins, scores, best), jnp.where(wins, ids, winner)
+            # A NaN takes its lane for good, with the id that wins every tie.
+            return jnp.where(jnp.isnan(chunk), jnp.inf, best), jnp.where(jnp.isnan(chunk), -1, winner)
+
+        best, winner = _sweep(logits, visit, (jnp.full(shape, -jnp.inf), jnp.zeros(shape, jnp.int32)))
+        out[...] = jnp.where(best == best.max(1, keepdims=True), winner, vocab).min(1, keepdims=True)
+
+    lax.cond(_any(settings[0][...] > 0), lambda: argmax(noisy=True), lambda: argmax(noisy=False))
+
+
+def choose(
+    logits: Float[Array, "R V"],
+    temperature: Float[Array, "R"],
+    cutoff: Float[Array, "R"],
+    keys: Int[Array, "R 2"],
+    interpret: bool = False,
+) -> Int[Array, "R"]:
+    rows, vocab = logits.shape
+    tile, width = _tile_shape(logits)
+    settings = [jnp.pad(x, (0, -rows % tile))[:, None] for x in (temperature, cutoff, keys[:, 0], keys[:, 1])]
+    return pl.pallas_call(
+        functools.partial(_choose_kernel, vocab=vocab),
+        out_shape=jax.ShapeDtypeStruct((rows, 1), jnp.int32),
+        grid=(pl.cdiv(rows, tile),),
+        in_specs=[_tile_spec(tile, width), [_tile_spec(tile, 1)] * 4],
+        out_specs=_tile_spec(tile, 1),
+        name="choose",
+        **_options(interpret, 2 * TILE * width * 4),
+    )(logits, settings)[:, 0]
+
+
+def _walk_kernel(choices: Ref, tokens: Ref, parents: Ref, size: Ref, path: Ref, count: Ref) -> None:
+    nodes = lax.broadcasted_iota(jnp.int32, path.shape, 1)
+    nowhere = path.shape[1]  # where a request stands once it has left its tree
+    exists = nodes < size[...]
+    path[...], count[...] = jnp.zeros_like(nodes), jnp.zeros(count.shape, jnp.int32)
+
+    def descend(here: Int[Array, "B 1"]) -> Int[Array, "B 1"]:
+        path[...] = jnp.where((here < nowhere) & (nodes == count[...]), here, path[...])
+        count[...] += jnp.where(here < nowhere, 1, 0)
+        choice = jnp.where(nodes == here, choices[...], 0).sum(1, keepdims=True)
+        follows = exists & (nodes > here) & (parents[...] == here) & (tokens[...] == choice)
+        return jnp.where(follows, nodes, nowhere).min(1, keepdims=True)
+
+    lax.while_loop(lambda here: _any(here < nowhere), descend, jnp.where(size[...] > 0, 0, nowhere))
+
+
+def walk(
+    choices: Int[Array, "B N"],
+    tokens: Int[Array, "B N"],
+    parents: Int[Array, "B N"],
+    size: Int[Array, "B"],
+    interpret: bool = False,
+) -> tuple[Int[Array, "B N"], Int[Array, "B"]]:
+    batch, nodes = tokens.shape
+    tile = min(batch, WALK_TILE)
+    trees, column = _tile_spec(tile, nodes), _tile_spec(tile, 1)
+    path, count = pl.pallas_call(
+        _walk_kernel,
+        out_shape=[jax.ShapeDtypeStruct((batch, width), jnp.int32) for width in (nodes, 1)],
+        grid=(pl.cdiv(batch, tile),),
+        in_specs=[trees, trees, trees, column],
+        out_specs=[trees, column],
+        name="walk",
+        **_options(interpret),
+    )(choices, tokens, parents, jnp.pad(size, (0, -batch % tile))[:, None])
+    return path, count[:, 0]

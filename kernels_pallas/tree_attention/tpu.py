@@ -1,0 +1,309 @@
+"""Tree attention for TPUs.
+
+A grid step takes one *tile*: a request's queries, or as many of them as fit VMEM. It streams the live pages
+from HBM a block at a time and folds each block into an online softmax. The queries that share a key/value
+head are the rows of one matrix (axis R). T is the number of positions in a block.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import tpu as pltpu
+from jaxtyping import Array, Bool, Float, Int, Shaped
+
+LANES = 128
+BLOCK = 512  # most positions in a block, unless one page holds more
+BLOCK_BYTES = 4 << 20  # most bytes of keys and values in a block
+TILE_ROWS = 512  # most rows that share a key/value head in a tile
+TILE_VALUES = 1 << 19  # most query values in a tile: 128 queries of 32 heads of 128
+UNROLL_ROWS = 64  # up to here one head cannot fill the core, so the heads are unrolled to overlap
+SPLIT_ROWS = 2048  # beyond this many rows in all, two cores take whole tiles instead of half contexts
+VMEM_BYTES = 48 << 20  # a core of v5p or TPU7x has 64 MiB
+_LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
+
+Ref = Any  # a Pallas reference to HBM, VMEM, SMEM or semaphores
+
+
+class _Work(NamedTuple):
+    """What each core does at each step, flat as `[cores * (steps + 1)]`. A core's last entry is empty."""
+
+    first_page: Ref  # a column of the page table
+    end: Ref  # a position
+    scratch: Ref  # whether this core reads the scratch keys
+
+
+class _Softmax(NamedTuple):
+    """The running maximum, sum of weights and weighted sum of values, in float32."""
+
+    peak: Ref  # [G, R, 1]
+    total: Ref  # [G, R, 1]
+    out: Ref  # [G, R, D]
+
+
+def padded_head_dim(head_dim: int, kv_heads: int = 1) -> int:
+    """Cache rows must fill whole lanes. Small heads may share them, if `kv_heads` leaves none over."""
+    shared = max(pl.next_power_of_2(head_dim), LANES // math.gcd(kv_heads, LANES))
+    return min(shared, pl.cdiv(head_dim, LANES) * LANES)
+
+
+def unsupported(dtype: np.dtype, head_dim: int, page_size: int) -> str | None:
+    if dtype not in (jnp.bfloat16, jnp.float32):
+        return f"the dtype must be bfloat16 or float32, not {dtype.name}"
+    if page_size % _sublanes(dtype):
+        return f"the page size must be a multiple of {_sublanes(dtype)} for {dtype.name}, not {page_size}"
+    return None
+
+
+def _sublanes(dtype: np.dtype) -> int:
+    """The rows in a vector register. A DMA moves whole registers."""
+    return 32 // dtype.itemsize
+
+
+def _fetch(
+    cache: Ref, table: Ref, buffer: Ref, semaphore: Ref, page: Array, end: Array, *, wait: bool = False
+) -> None:
+    """Starts or awaits the copies of the block that begins at `page`: one a live page, for K and V both."""
+    page_size = cache.shape[2]
+
+    @pl.loop(0, jnp.minimum(pl.cdiv(end, page_size) - page, buffer.shape[1] // page_size))
+    def _(i: Array) -> None:
+        rows = pl.ds(pl.multiple_of(i * page_size, page_size), page_size)
+        copy = pltpu.make_async_copy(cache.at[:, table[0, page + i]], buffer.at[:, rows], semaphore)
+        copy.wait() if wait else copy.start()
+
+
+def _clear(values: Ref, live: Array) -> None:
+    """Zeroes the rows from `live` on. A zero weight does not cancel a NaN, so masking is not enough."""
+
+    @pl.when(live < values.shape[0])
+    def _() -> None:
+        values[...] = jnp.where(lax.broadcasted_iota(jnp.int32, values.shape, 0) < live, values[...], 0)
+
+
+def _dot(left: Array, right: Array, right_axis: int) -> Array:
+    # Stated outright: by default the MXU rounds float32 to bfloat16, and Mosaic refuses HIGHEST for bfloat16.
+    precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else lax.Precision.DEFAULT
+    return lax.dot_general(left, right, (((1,), (right_axis,)), ((), ())), precision, jnp.float32)
+
+
+def _score(
+    q: Float[Array, "R D"], keys: Float[Array, "T D"], visible: Bool[Array, "R T"], scale: float
+) -> Float[Array, "R T"]:
+    return jnp.where(visible, _dot(q, keys, 1) * scale, -jnp.inf)
+
+
+def _accumulate(
+    softmax: _Softmax, head: Array, scores: Float[Array, "R T"], values: Float[Array, "T D"]
+) -> None:
+    old_peak = softmax.peak[head]
+    peak = jnp.maximum(old_peak, scores.max(1, keepdims=True))
+    weights, fade = jnp.exp(scores - peak), jnp.exp(old_peak - peak)
+    softmax.peak[head] = peak
+    softmax.total[head] = softmax.total[head] * fade + weights.sum(1, keepdims=True)
+    softmax.out[head] = softmax.out[head] * fade + _dot(weights.astype(values.dtype), values, 0)
+
+
+def _store(softmax: _Softmax, out: Ref, log_total: Ref | None = None) -> None:
+    total = softmax.total[...]
+    total = jnp.where(total == 0, 1, total)
+    out[...] = (softmax.out[...] * (1 / total)).astype(out.dtype)
+    if log_total is not None:
+        log_total[...] = softmax.peak[...] + jnp.log(total)
+
+
+def _kernel(
+    layer: Ref,
+    work: _Work,
+    tables: tuple[Ref, Ref],  # [1, W] of this core's tile and its next
+    q: Ref,  # [G, R, D]
+    scratch: tuple[Ref, Ref],  # [M, GD] of keys and values
+    mask: Ref,  # [R, M]
+    starts: Ref,  # [R, 1]
+    cache: Ref,
+    outputs: tuple[Ref, ...],
+    softmax: _Softmax,
+    buffers: Ref,  # [2, 2, T, GD]: two blocks of keys and values
+    semaphores: Ref,
+    turn: Ref,  # which buffer holds this tile's first block
+    *,
+    scale: float,
+) -> None:
+    kv_heads, rows, head_dim = q.shape
+    page_size, block = cache.shape[3], buffers.shape[2]
+    step = pl.program_id(1)
+    entry = pl.program_id(0) * (pl.num_programs(1) + 1) + step
+    first_page, end = work.first_page[entry], work.end[entry]
+    blocks = pl.cdiv(jnp.maximum(end - first_page * page_size, 0), block)
+    planes = cache.at[layer[0]]
+
+    def fetch(table: Ref, side: Array | int, page: Array, end: Array, wait: bool = False) -> None:
+        _fetch(planes, table, buffers.at[side], semaphores.at[side], page, end, wait=wait)
+
+    def fetch_next_tile(side: Array) -> None:
+        fetch(tables[1], side, work.first_page[entry + 1], work.end[entry + 1])
+
+    def fold(keys: Ref, values: Ref, visible: Bool[Array, "R T"]) -> None:
+        @pl.loop(0, kv_heads, unroll=rows <= UNROLL_ROWS)
+        def _(head: Array) -> None:
+            lanes = pl.ds(pl.multiple_of(head * head_dim, LANES), head_dim)
+            _accumulate(softmax, head, _score(q[head], keys[:, lanes], visible, scale), values[:, lanes])
+
+    # Later steps find their first block already under way.
+    @pl.when(step == 0)
+    def _() -> None:
+        turn[0] = 0
+        fetch(tables[0], 0, first_page, end)
+
+    first_side = turn[0]
+    turn[0] = (first_side + blocks) & 1
+    pl.when(blocks == 0)(lambda: fetch_next_tile(first_side))
+    for ref, initial in zip(softmax, (_LOWEST, 0, 0), strict=True):
+        ref[...] = jnp.full(ref.shape, initial, jnp.float32)
+    pl.when(work.scratch[entry] != 0)(lambda: fold(*scratch, mask[...] != 0))
+
+    @pl.loop(0, blocks)
+    def _(i: Array) -> None:
+        side, page = (first_side + i) & 1, first_page + i * (block // page_size)
+        fetch(tables[0], 1 - side, page + block // page_size, end)
+        pl.when(i == blocks - 1)(lambda: fetch_next_tile(1 - side))
+        fetch(tables[0], side, page, end, wait=True)
+        _clear(buffers.at[side, 1], end - page * page_size)
+        positions = page * page_size + lax.broadcasted_iota(jnp.int32, (rows, block), 1)
+        fold(buffers.at[side, 0], buffers.at[side, 1], (positions >= starts[...]) & (positions < end))
+
+    _store(softmax, *outputs)
+
+
+def _divide_work(
+    starts: Int[Array, "tiles"],
+    ends: Int[Array, "tiles"],
+    scratch: Bool[Array, "tiles"],
+    page_size: int,
+    splits: int,
+    stride: int,
+) -> _Work:
+    """Cuts each tile's live pages into `splits` equal runs, or deals whole tiles to `stride` cores."""
+    split = jnp.arange(splits)[:, None]
+    ends = jnp.where(starts < ends, ends, 0)
+    share = pl.cdiv(jnp.maximum(pl.cdiv(ends, page_size) - starts // page_size, 0), splits)
+    first_page = starts // page_size + split * share
+    work = first_page, jnp.minimum(ends, (first_page + share) * page_size), scratch & (split == splits - 1)
+    by_core = (x.astype(jnp.int32).reshape(splits, -1, stride).swapaxes(1, 2) for x in work)
+    return _Work(*(jnp.pad(x, [(0, 0), (0, 0), (0, 1)]).reshape(-1) for x in by_core))
+
+
+def _launch(
+    q: Float[Array, "tiles G R D"],
+    k: Float[Array, "B M GD"],
+    v: Float[Array, "B M GD"],
+    mask: Bool[Array, "tiles R M"],
+    cache: Float[Array, "L 2 pages P GD"],
+    layer: Int[Array, ""],
+    page_table: Int[Array, "B W"],
+    starts: Int[Array, "tiles R"],
+    lengths: Int[Array, "B"],
+    scale: float,
+    interpret: bool,
+) -> Float[Array, "tiles G R D"]:
+    tiles, batch = len(q), len(k)
+    page_size, width = cache.shape[3:]
+    cores = pltpu.get_tpu_info().num_cores if pltpu.is_tpu_device() else 1
+    # Split contexts keep two cores evenly busy, but merging the halves costs in proportion to the queries.
+    splits = 1 if tiles % cores == 0 and tiles * q.shape[2] > SPLIT_ROWS else cores
+    stride = cores // splits
+    block = max(min(BLOCK, BLOCK_BYTES // (2 * width * cache.dtype.itemsize)) // page_size, 1) * page_size
+    # A read past the table's end would hand the DMA engine a wild address.
+    ends = jnp.minimum(lengths, page_table.shape[1] * page_size).repeat(tiles // batch)
+    work = _divide_work(starts.min(1), ends, mask.any((1, 2)), page_size, splits, stride)
+    table, starts = page_table[:, None], starts[..., None]
+
+    def row_of(x: Array, ahead: int = 0, memory: Any = pltpu.VMEM) -> pl.BlockSpec:
+        def index(core: Array, step: Array, *_: Ref) -> tuple[Array | int, ...]:
+            tile = jnp.minimum((step + ahead) * stride + lax.rem(core, stride), tiles - 1)
+            return lax.div(tile, tiles // len(x)), *[0] * (x.ndim - 1)
+
+        return pl.BlockSpec((None, *x.shape[1:]), index, memory_space=memory)
+
+    def result(core: Array, step: Array, *_: Ref) -> tuple[Array | int, ...]:
+        return lax.rem(core, splits), step * stride + lax.rem(core, stride), 0, 0, 0
+
+    column = (*q.shape[1:3], 1)
+    # Each split returns a float32 result over its own pages, and its weight for the merge.
+    shapes, dtype = ((q.shape[1:],), q.dtype) if splits == 1 else ((q.shape[1:], column), jnp.float32)
+    out, *log_total = pl.pallas_call(
+        functools.partial(_kernel, scale=scale),
+        out_shape=[tuple(jax.ShapeDtypeStruct((splits, tiles, *shape), dtype) for shape in shapes)],
+        grid_spec=pltpu.PrefetchScalarGridSpec(
+            num_scalar_prefetch=2,
+            grid=(cores, tiles // stride),
+            in_specs=[
+                # A whole page table can outgrow the 1 MiB of SMEM, so it comes a row at a time.
+                (row_of(table, 0, pltpu.SMEM), row_of(table, 1, pltpu.SMEM)),
+                row_of(q),
+                (row_of(k), row_of(v)),
+                row_of(mask),
+                row_of(starts),
+                pl.BlockSpec(memory_space=pltpu.HBM),
+            ],
+            out_specs=[tuple(pl.BlockSpec((None, None, *shape), result) for shape in shapes)],
+            scratch_shapes=[
+                _Softmax(*(pltpu.VMEM(shape, jnp.float32) for shape in (column, column, q.shape[1:]))),
+                pltpu.VMEM((2, 2, block, width), cache.dtype),
+                pltpu.SemaphoreType.DMA((2,)),
+                pltpu.SMEM((1,), jnp.int32),
+            ],
+        ),
+        compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=VMEM_BYTES),
+        interpret=pltpu.InterpretParams(num_cores_or_threads=cores) if interpret else False,
+        name="tree_attention",
+    )(layer[None], work, (table, table), q, (k, v), mask.astype(jnp.int32), starts, cache)[0]
+    return out[0] if splits == 1 else (out * jax.nn.softmax(log_total[0], 0)).sum(0).astype(q.dtype)
+
+
+def _pad(x: Shaped[Array, "..."], axis: int, multiple: int, fill: int = 0) -> Shaped[Array, "..."]:
+    widths = [(0, -size % multiple if i == axis else 0) for i, size in enumerate(x.shape)]
+    return jnp.pad(x, widths, constant_values=fill)
+
+
+def attend(
+    q: Float[Array, "B Q H D"],
+    k: Float[Array, "B M G D"],
+    v: Float[Array, "B M G D"],
+    mask: Bool[Array, "B Q M"],
+    cache: Float[Array, "L 2 pages P GD"],
+    layer: Int[Array, ""],
+    page_table: Int[Array, "B W"],
+    starts: Int[Array, "B Q"],
+    lengths: Int[Array, "B"],
+    scale: float,
+    interpret: bool = False,
+) -> Float[Array, "B Q H D"]:
+    batch, queries, heads, head_dim = q.shape
+    # Key/value heads that share lanes act as one wide head, and a query is zero in the lanes of the others.
+    sharing = max(LANES // head_dim, 1)
+    kv_heads, wide_dim = k.shape[2] // sharing, sharing * head_dim
+    own = (np.arange(heads) // (heads // k.shape[2]) % sharing)[:, None, None] == np.arange(sharing)[:, None]
+    q = jnp.where(own, q[..., None, :], 0)
+
+    group, sublanes = heads // kv_heads, _sublanes(q.dtype)
+    parts = pl.cdiv(queries, max(min(TILE_ROWS // group, TILE_VALUES // (heads * wide_dim)), 1))
+    tile = pl.cdiv(queries, parts)
+
+    def to_rows(x: Shaped[Array, "B Q n group m"], fill: int = 0) -> Shaped[Array, "tiles n R m"]:
+        x = _pad(x, 1, parts * tile, fill).reshape(batch * parts, tile, *x.shape[2:]).swapaxes(1, 2)
+        return _pad(x.reshape(*x.shape[:2], tile * group, -1), 2, sublanes, fill)
+
+    k, v = (_pad(x.reshape(*x.shape[:2], -1), 1, sublanes) for x in (k, v))
+    q = to_rows(q.reshape(batch, queries, kv_heads, group, wide_dim))
+    mask = to_rows(_pad(mask, 2, sublanes)[:, :, None, None].repeat(group, 3))[:, 0]
+    # Padding rows start past any context, so that they do not widen a window.
+    starts = to_rows(starts[..., None, None, None].repeat(group, 3), fill=1 << 30)[:, 0, :, 0]
+    out = _launch(q, k, v, mask, cache, layer, page_table, starts, lengths, scale, interpret)
+    out = out[:, :, : tile * group].reshape(-1, kv_heads, tile, group, wide_dim).swapaxes(1, 2)
+    return jnp.where(own, out.reshape(batch, -1, heads, sharing, head_dim)[:, :queries], 0).sum(3)
