@@ -1,5 +1,7 @@
 """Tree attention in plain XLA. It defines the result, and runs on any device at any page size."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -37,16 +39,18 @@ def attend(
     _, _, pages, page_size, width = cache.shape
     grouped = q.reshape(batch, queries, kv_heads, -1, head_dim).swapaxes(1, 2)
 
+    # Accelerators would otherwise round float32 operands to fewer bits.
+    precision = "highest" if q.dtype == jnp.float32 else None
+    product = functools.partial(jnp.einsum, precision=precision, preferred_element_type=jnp.float32)
+
     def accumulate(running: _Softmax, keys: Array, values: Array, visible: Array) -> _Softmax:
         peak, total, out = running
         visible = visible[:, None, :, None, :]
-        scores = jnp.einsum("bgqhd,bmgd->bgqhm", grouped, keys, preferred_element_type=jnp.float32)
+        scores = product("bgqhd,bmgd->bgqhm", grouped, keys)
         scores = jnp.where(visible, scores * scale, -jnp.inf)
         new_peak = jnp.maximum(peak, scores.max(-1, keepdims=True))
         weights, fade = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-        update = jnp.einsum(
-            "bgqhm,bmgd->bgqhd", weights.astype(q.dtype), values, preferred_element_type=jnp.float32
-        )
+        update = product("bgqhm,bmgd->bgqhd", weights.astype(q.dtype), values)
         return new_peak, total * fade + weights.sum(-1, keepdims=True), out * fade + update
 
     def cached_block(block: Array, running: _Softmax) -> _Softmax:

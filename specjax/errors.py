@@ -1,0 +1,17 @@
+"""The errors that specjax raises for bad input. Each message names the cause."""
+
+
+class SpecjaxError(Exception):
+    """The base of every error below."""
+
+
+class ConfigError(SpecjaxError, ValueError):
+    """A setting, a checkpoint or an input file cannot be used."""
+
+
+class RequestError(SpecjaxError, ValueError):
+    """A request is invalid. Other requests are not affected."""
+
+
+class EngineError(SpecjaxError, RuntimeError):
+    """The engine has stopped, or could not finish a request."""

@@ -1,0 +1,94 @@
+"""The dense decoder: Llama, Mistral, Qwen2 and Qwen3, which differ only in their `ModelConfig`."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from specjax.models.cache import KVCache, Pool
+from specjax.models.config import ModelConfig
+from specjax.models.layers import Block, Embedding, Linear, RMSNorm
+from specjax.models.view import View
+from specjax.models.weights import Weights
+
+FINAL = -1  # the tap after the final norm; tap j >= 0 is the residual stream entering layer j
+
+Scratch = Sequence[Float[Array, "2 B M G D"]]  # keys and values outside the cache, for each layer
+
+
+class Pass(NamedTuple):
+    streams: list[Float[Array, "T hidden"]]  # entering each layer, and then leaving the last
+    scratch: Scratch
+    cache: KVCache
+
+
+class Stack(nnx.Module):
+    """Decoder layers that share one paged cache."""
+
+    def __init__(self, config: ModelConfig, blocks: Sequence[Block]):
+        self.config = config
+        self.blocks = nnx.List(blocks)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.blocks[0].mlp_norm.weight.dtype
+
+    def init(self, pool: Pool) -> KVCache:
+        return KVCache.create(self.config, pool, self.dtype)
+
+    def empty_scratch(self, batch: int, keys: int) -> Scratch:
+        shape = (2, batch, keys, self.config.kv_heads, self.config.head_dim)
+        return [jnp.zeros(shape, self.dtype) for _ in self.blocks]
+
+    def __call__(
+        self,
+        x: Float[Array, "T hidden"],
+        view: View,
+        cache: KVCache,
+        scratch: Scratch | None = None,
+        attended: Float[Array, "T inputs"] | None = None,
+    ) -> Pass:
+        """Runs the layers. The first one's attention reads `attended` in place of `x`, if given."""
+        rope = self.config.rope.table(view.positions)
+        streams, kvs = [x], []
+        for layer, block in enumerate(self.blocks):
+            source = x if layer or attended is None else attended
+            x, kv, cache = block(x, source, view, rope, cache, layer, scratch[layer] if scratch else None)
+            streams.append(x)
+            kvs.append(kv)
+        return Pass(streams, kvs, cache)
+
+    def commit(
+        self, cache: KVCache, scratch: Scratch, page_table: Int[Array, "B W"], positions: Int[Array, "B Q"]
+    ) -> KVCache:
+        """Keeps the tokens of a pass that have a position of 0 or more: one write for all layers."""
+        return cache.write(jnp.stack(scratch), page_table, positions)
+
+
+class Decoder(nnx.Module):
+    """A language model: a target, or a standalone draft."""
+
+    def __init__(self, weights: Weights, config: ModelConfig):
+        self.config = config
+        hidden, vocab = config.hidden_size, config.vocab_size
+        self.embed = Embedding(weights, "embed_tokens", vocab, hidden)
+        blocks = [Block(weights, f"layers.{i}", config, window) for i, window in enumerate(config.windows)]
+        self.stack = Stack(config, blocks)
+        self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
+        # A tied head is a transposed copy: it costs the table's memory again, and streams faster.
+        tied = config.tied and "lm_head.weight" not in weights
+        self.head = Linear(self.embed.weight[...].T) if tied else Linear.load(weights, {"lm_head": vocab}, hidden)
+
+    def __call__(self, tokens: Int[Array, "B Q"], view: View, cache: KVCache, scratch: Scratch | None = None) -> Pass:
+        return self.stack(self.embed(view.pack(tokens)), view, cache, scratch)
+
+    def logits(self, stream: Float[Array, "*T hidden"]) -> Float[Array, "*T V"]:
+        return self.head(self.norm(stream), jnp.float32)
+
+    def features(self, done: Pass, taps: Sequence[int]) -> Float[Array, "T features"]:
+        """The tapped streams, side by side."""
+        tapped = [self.norm(done.streams[-1]) if tap == FINAL else done.streams[tap] for tap in taps]
+        return jnp.concatenate(tapped, -1) if tapped else done.streams[0][:, :0]

@@ -1,0 +1,60 @@
+"""Finds a model's files, in a folder or on the Hugging Face Hub."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+
+from specjax.errors import ConfigError
+
+_METADATA = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
+_WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"], ["*.safetensors"])  # in order of preference
+
+
+def download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
+    """The folder in the Hub's cache that holds the repository's top-level files of these patterns."""
+    if repo.startswith((".", "/", "~")):
+        raise ConfigError(f"{repo} is not a folder")
+    try:
+        return Path(
+            huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+        )
+    except Exception as error:  # the Hub client raises its own errors and those of its HTTP library
+        cause = " ".join(str(error).split())[:300]
+        raise ConfigError(f"{repo} is not a folder, and the Hub did not provide it: {cause}") from error
+
+
+def model_folder(path: str, revision: str | None = None) -> Path:
+    """The folder with the model's configuration and tokenizer. Weights are fetched by `weight_files`."""
+    local = Path(path).expanduser()
+    if local.is_dir() and revision:
+        raise ConfigError(f"revision {revision} applies to Hub ids, but {path} is a folder")
+    return local if local.is_dir() else download(path, _METADATA, revision)
+
+
+def weight_files(path: str, revision: str | None = None) -> list[Path]:
+    """The model's shards: those that its index lists, or else all that are there."""
+    local = Path(path).expanduser()
+    for patterns in _WEIGHTS:
+        folder = local if local.is_dir() else download(path, [*patterns, "*.index.json"], revision)
+        index = folder / (patterns[0].replace("*", "") + ".index.json")
+        files = sorted(folder.glob(patterns[0]))
+        if files and index.is_file():
+            files = [folder / name for name in sorted(set(read_json(index).get("weight_map", {}).values()))]
+        for file in files:
+            if not file.is_file():
+                raise ConfigError(f"{index} lists the shard {file.name}, which is missing")
+        if files:
+            return files
+    raise ConfigError(f"{path} holds no weights (*.safetensors or pytorch_model.bin)")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        value = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot read {path}: {error}") from error
+    if not isinstance(value, dict):
+        raise ConfigError(f"{path} must hold a JSON object")
+    return value

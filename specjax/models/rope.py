@@ -1,0 +1,78 @@
+"""Rotary position embeddings, with the linear, llama3 and YaRN scalings."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from specjax.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions
+    gain: float = 1.0  # YaRN scales queries and keys
+    reach: int = 0  # the context that a scaling provides, where a config may understate it
+
+    @classmethod
+    def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int) -> "Rope":
+        """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
+        options = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+        kind = options.get("rope_type") or options.get("type") or "default"
+        if kind == "default":
+            kind = options.get("type") or kind
+        if options.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
+            raise ConfigError("partial_rotary_factor is not supported")
+        theta = float(options.get("rope_theta") or config.get("rope_theta") or 10000)
+        base = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        if kind == "default":
+            return cls(tuple(base))
+        if kind not in ("linear", "llama3", "yarn"):
+            raise ConfigError(f"rope_type {kind!r} is not supported (default, linear, llama3 and yarn are)")
+
+        trained = options.get("original_max_position_embeddings") or context
+        factor = options.get("factor") or context / trained
+        # `kept` is the share of each frequency that stays as trained; the rest is slowed by `factor`.
+        kept, gain, reach = np.zeros_like(base), 1.0, 0
+        if kind == "llama3":
+            low, high = options.get("low_freq_factor", 1), options.get("high_freq_factor", 4)
+            kept = (trained * base / (2 * math.pi) - low) / (high - low)
+        elif kind == "yarn":
+            kept, gain = _yarn(options, head_dim, theta, trained, factor)
+            reach = int(trained * factor)
+        kept = kept.clip(0, 1)
+        return cls(tuple(base * (kept + (1 - kept) / factor)), gain, reach)
+
+    def table(self, positions: Int[Array, "B Q"]) -> Float[Array, "2 B Q half"]:
+        """The cosines and sines of these positions."""
+        angles = positions[..., None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
+        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain
+
+
+def _yarn(
+    options: Mapping[str, Any], head_dim: int, theta: float, trained: int, factor: float
+) -> tuple[np.ndarray, float]:
+    def pair_making(turns: float) -> float:
+        return head_dim / 2 * math.log(trained / (2 * math.pi * turns), theta)
+
+    def gain(weight: float) -> float:
+        return 1 + 0.1 * weight * math.log(max(factor, 1))
+
+    fast, slow = pair_making(options.get("beta_fast") or 32), pair_making(options.get("beta_slow") or 1)
+    if options.get("truncate", True):
+        fast, slow = math.floor(fast), math.ceil(slow)
+    fast, slow = max(fast, 0), min(slow, head_dim - 1)
+    kept = 1 - (np.arange(head_dim // 2) - fast) / max(slow - fast, 1e-3)
+    own, shared = options.get("mscale"), options.get("mscale_all_dim")
+    return kept, options.get("attention_factor") or (gain(own) / gain(shared) if own and shared else gain(1))
+
+
+def rotate(x: Float[Array, "B Q heads D"], table: Float[Array, "2 B Q half"]) -> Float[Array, "B Q heads D"]:
+    """Turns dimension i together with i + D / 2."""
+    cos, sin = table[..., None, :]
+    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
+    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
