@@ -1,0 +1,1 @@
+"""One module a drafting method. Nothing outside this package asks which method is running."""

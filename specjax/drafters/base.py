@@ -1,0 +1,137 @@
+"""What a drafting method is, and what the step hands it."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.accept import gumbel
+from specjax.drafters.tree import PLAIN, Shape, Tree, top_k
+from specjax.errors import ConfigError
+from specjax.models.cache import Pool
+from specjax.sampling import Sampling
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Run:
+    """Tokens that the target has just committed, with its features for them.
+
+    In prefill, consecutive rows may be consecutive tiles of one prompt.
+    """
+
+    tokens: Int[Array, "B Q"]
+    features: Float[Array, "B Q features"]
+    starts: Int[Array, "B"]  # the position of each row's first token
+    counts: Int[Array, "B"]  # how many of its tokens are real; 0 for padding
+    slots: Int[Array, "B"]
+    page_table: Int[Array, "B W"]
+    prefill: bool = field(metadata={"static": True})
+
+    @property
+    def continues(self) -> Bool[Array, "B"]:
+        """Whether a row carries on where the row above it ends."""
+        same = (self.slots == jnp.roll(self.slots, 1)) & (self.counts > 0) & (jnp.roll(self.counts, 1) > 0)
+        return same & (self.starts == jnp.roll(self.starts + self.counts, 1))
+
+    @property
+    def ends(self) -> Bool[Array, "B"]:
+        """Whether a row holds its request's newest token."""
+        return (self.counts > 0) & ~jnp.roll(self.continues, -1)
+
+
+class Candidates(NamedTuple):
+    """The best next tokens after each of W nodes."""
+
+    tokens: Int[Array, "B W K"]
+    logprobs: Float[Array, "B W K"]
+    logits: Float[Array, "B W Vd"]
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Context:
+    """The requests to draft for. The target has seen every token before the root, but not the root."""
+
+    history: Int[Array, "B context"]  # prompt and output, up to and including the root
+    root: Int[Array, "B"]
+    lengths: Int[Array, "B"]  # the root's position; 0 in a row that is not live
+    live: Bool[Array, "B"]  # a row that is not live must write to no page and no slot
+    slots: Int[Array, "B"]
+    page_table: Int[Array, "B W"]
+    sampling: Sampling
+    rejection: bool = field(default=False, metadata={"static": True})
+
+    def rank(
+        self,
+        logits: Float[Array, "B W Vd"],
+        depth: int | Int[Array, "#W"] | Int[Array, ""],
+        k: int,
+        ids: Int[Array, "Vd"] | None = None,
+    ) -> Candidates:
+        """The k tokens that the target is likeliest to pick `depth` positions after the root.
+
+        A sampled request's candidates are ranked with the very noise that the target will use there.
+        `ids` gives the target's id for each logit, if the draft's vocabulary is smaller.
+        """
+        logits = jnp.where(jnp.isnan(logits), 0, logits.clip(-1e9, 1e9))
+        root, depths = self.lengths[:, None], jnp.reshape(depth, (1, -1))
+        # Rejection sampling may not meet a draw again in a later round, so its keys belong to this root.
+        keys = self.sampling.keys(root, 3 * depths) if self.rejection else self.sampling.keys(root + depths)
+        noise = gumbel(keys[..., :1], keys[..., 1:], jnp.arange(logits.shape[-1]) if ids is None else ids)
+        temperature = self.sampling.temperature[:, None, None]
+        scaled = logits / jnp.where(temperature > 0, temperature, 1)
+        noisy = scaled + jnp.where(temperature > 0, noise, 0)
+        values, picked = top_k(noisy, k)
+        if self.rejection:  # the planner reads this score, which must then not depend on the token drawn
+            values, noisy = scaled.max(-1, keepdims=True), scaled
+        logprobs = values - values[..., :1] - jnp.log(jnp.exp(noisy - values[..., :1]).sum(-1, keepdims=True))
+        return Candidates(picked if ids is None else ids[picked], jnp.minimum(logprobs, 0), logits)
+
+
+class Drafter(nnx.Module):
+    """A drafting method. This base class proposes nothing, which is plain decoding.
+
+    Its methods run inside jitted steps: they are pure, and keep all that changes in the state from `init`.
+    """
+
+    name: str = "NONE"
+    taps: tuple[int, ...] = ()  # the target streams in `Run.features`; see `models.decoder.FINAL`
+    has_logits: bool = False  # whether its chains carry `Tree.logits`, which rejection sampling needs
+
+    @property
+    def ids(self) -> Int[Array, "Vd"] | None:
+        """The target's id for each entry of `Tree.logits`; None if entry i is id i."""
+        return None
+
+    def shapes(self) -> tuple[Shape, ...]:
+        """The shapes that the tuner may pick, largest first. They also fill in a partly pinned shape."""
+        return (PLAIN,)
+
+    def pin(self, steps: int | None, topk: int | None, nodes: int | None) -> Shape:
+        """The shape that a user asks for with some of these numbers."""
+        largest = self.shapes()[0]
+        if (topk or 1) > 1:
+            nodes = nodes or max(largest.nodes, (steps or 0) + 1)
+            return Shape(min(steps or largest.steps, nodes - 1), topk or 1, nodes)
+        if steps and nodes and nodes > steps + 1:
+            raise ConfigError(
+                f"speculative_num_draft_tokens is {nodes}, but a chain of {steps} drafts has {steps + 1} nodes: "
+                "lower it, or raise speculative_eagle_topk for a tree"
+            )
+        return Shape.chain(nodes - 1 if nodes else steps or largest.steps)
+
+    def init(self, pool: Pool) -> Any:
+        """The drafter's empty state: any pytree of arrays."""
+        return ()
+
+    def observe(self, state: Any, run: Run) -> Any:
+        """Takes in committed tokens, after each prefill chunk and each verify, also a plain one."""
+        return state
+
+    def propose(self, state: Any, context: Context, shape: Shape) -> tuple[Tree, Any]:
+        """A tree of `shape.nodes` nodes, at most `shape.steps` deep. Never called for the plain shape."""
+        raise NotImplementedError(f"{type(self).__name__} proposes nothing")

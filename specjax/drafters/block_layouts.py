@@ -1,0 +1,85 @@
+"""The published DFlash and DSpark checkpoints: z-lab, DeepSpec and speculators."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from specjax.drafters.block import BlockLayout
+from specjax.drafters.options import layer_config, read_mask_token, read_taps, refuse
+from specjax.drafters.tree import MAX_NODES
+from specjax.errors import ConfigError
+from specjax.models.config import ModelConfig, positive
+from specjax.models.decoder import FINAL
+from specjax.models.hub import read_json
+
+_KNOWN_DFLASH_OPTIONS = {"target_layer_ids", "mask_token_id", "block_size"}
+
+
+def block_layout(
+    config: Mapping[str, Any],
+    source: str,
+    target: ModelConfig,
+    drafts: int | None = None,
+    calibration: str | None = None,
+) -> BlockLayout:
+    """`drafts` replaces the checkpoint's number; `calibration` is a JSON file of confidence temperatures."""
+    nested = config.get("dflash_config") or {}
+    refuse(nested, sorted(set(nested) - _KNOWN_DFLASH_OPTIONS), source)
+    refuse(config, sorted(key for key in config if key.startswith("dspark_")), source)
+    options = {**config, **nested}
+    # The layers are Qwen3's whatever the target is, and even where the config names Llama.
+    family = (config.get("transformer_layer_config") or config).get("model_type")
+    draft = layer_config(config, source, target, "qwen3" if family in (None, "llama") else None)
+
+    if "speculators_model_type" in config:
+        taps = read_taps(config.get("aux_hidden_state_layer_ids"), 0, source, target)
+        from_root = bool(config.get("sample_from_anchor"))
+    elif any(name.endswith("DSparkModel") for name in config.get("architectures") or ()):  # DeepSpec
+        taps, from_root = read_taps(config.get("target_layer_ids"), 1, source, target), True
+        if target.layers in taps:
+            raise ConfigError(f"{source} taps the target's last layer, which its layout leaves undefined")
+    else:  # z-lab, whose last tap comes from Hugging Face, after the final norm
+        taps = read_taps(options.get("target_layer_ids") or _spread(draft.layers, target.layers), 1, source, target)
+        taps, from_root = tuple(FINAL if tap == target.layers else tap for tap in taps), False
+
+    drafts = drafts or positive(options, "block_size", 7 if from_root else 16) - (not from_root)
+    if not 1 <= drafts < MAX_NODES:
+        raise ConfigError(f"{source}: a block must give 1 to {MAX_NODES - 1} drafts, not {drafts}")
+    causal = tuple(bool(window) and not config.get("sliding_window_non_causal") for window in draft.windows)
+    if isinstance(config.get("is_causal"), bool):
+        causal = (config["is_causal"],) * draft.layers
+    rank = positive(config, "markov_rank") if config.get("markov_rank") else 0
+    kind = config.get("markov_head_type") or "vanilla"
+    if kind not in ("vanilla", "gated", "rnn"):
+        raise ConfigError(f"{source}: markov_head_type {kind!r} is not implemented (vanilla, gated and rnn are)")
+    confidence = bool(config.get("enable_confidence_head"))
+    if calibration and not confidence:
+        raise ConfigError(f"speculative_dspark_confidence_sts_path needs a confidence head, and {source} has none")
+    return BlockLayout(
+        draft,
+        taps,
+        draft_vocab=positive(config, "draft_vocab_size", target.vocab_size),
+        mask_token=read_mask_token(options, source, target.vocab_size),
+        drafts=drafts,
+        from_root=from_root,
+        causal=causal,
+        markov_rank=rank,
+        markov_type=kind,
+        confidence=confidence,
+        confidence_with_markov=bool(rank and config.get("confidence_head_with_markov")),
+        confidence_temperatures=_temperatures(calibration, drafts) if calibration else (),
+    )
+
+
+def _spread(draft_layers: int, target_layers: int) -> list[int]:
+    if draft_layers == 1:
+        return [target_layers // 2]
+    return [round(1 + j * (target_layers - 4) / (draft_layers - 1)) for j in range(draft_layers)]
+
+
+def _temperatures(path: str, drafts: int) -> tuple[float, ...]:
+    values = read_json(Path(path).expanduser()).get("temperatures")
+    numbers = isinstance(values, list) and all(type(t) in (int, float) and 0 < t < float("inf") for t in values)
+    if not numbers or not values or len(values) != drafts:
+        raise ConfigError(f'{path} must hold {{"temperatures": [...]}} with {drafts} positive numbers')
+    return tuple(map(float, values))

@@ -1,0 +1,75 @@
+"""Reads the method from a draft checkpoint, and builds its drafter."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from specjax.drafters.base import Drafter
+from specjax.drafters.block import BlockDrafter
+from specjax.drafters.block_layouts import block_layout
+from specjax.drafters.eagle import Eagle
+from specjax.drafters.eagle_layouts import eagle3_layout, eagle_layout
+from specjax.drafters.head import read_token_map
+from specjax.drafters.options import read_mask_token
+from specjax.drafters.standalone import Standalone
+from specjax.errors import ConfigError
+from specjax.models.config import ModelConfig
+from specjax.models.decoder import Decoder
+from specjax.models.weights import Weights
+
+# The other names under which SGLang and vLLM users launch a method.
+_ALSO_KNOWN_AS = {"PEAGLE": "EAGLE3", "PARD": "STANDALONE", "DFLASH": "DSPARK"}
+
+
+def detect(config: Mapping[str, Any], weights: Weights) -> str:
+    """The method's name. Most drafts call themselves `LlamaForCausalLM`, so the tensors have a say."""
+    architectures = " ".join(map(str, config.get("architectures") or ()))
+    if kind := config.get("speculators_model_type"):
+        if kind not in ("eagle3", "peagle", "dflash", "dspark"):
+            raise ConfigError(f"{weights.source}: speculators_model_type {kind!r} is not implemented")
+        return kind.upper()
+    if "DSpark" in architectures or "DFlash" in architectures:
+        return "DSPARK" if config.get("markov_rank") or config.get("enable_confidence_head") else "DFLASH"
+    if "Eagle3" in architectures or any(name.endswith(".hidden_norm.weight") for name in weights.shapes):
+        return "PEAGLE" if "mask_hidden" in weights else "EAGLE3"
+    if "fc.weight" in weights and "layers.0.input_layernorm.weight" not in weights:
+        return "EAGLE"
+    return "PARD" if config.get("pard_token") is not None or config.get("spec_type") == "pard" else "STANDALONE"
+
+
+def load_drafter(
+    config: Mapping[str, Any],
+    weights: Weights,
+    target: Decoder,
+    *,
+    algorithm: str | None = None,
+    token_map: str | None = None,
+    block_drafts: int | None = None,
+    calibration: str | None = None,
+) -> Drafter:
+    """Builds the checkpoint's drafter for this target, or says why it does not fit."""
+    source, method = weights.source, detect(config, weights)
+    if (algorithm, method) == ("PARD", "STANDALONE"):
+        method = "PARD"  # only a mask token in its config tells it from any language model
+    if algorithm not in (None, method, _ALSO_KNOWN_AS.get(method)):
+        raise ConfigError(f"speculative_algorithm is {algorithm}, but {source} is a {method} draft")
+
+    drafter: BlockDrafter | Eagle | Standalone
+    if method in ("DFLASH", "DSPARK"):
+        if token_map:
+            raise ConfigError(f"speculative_token_map does not apply to {method}")
+        drafter = BlockDrafter(weights, block_layout(config, source, target.config, block_drafts, calibration), target)
+    elif block_drafts or calibration:
+        option = "speculative_dspark_confidence_sts_path" if calibration else "a block size"
+        raise ConfigError(f"{option} applies to block drafters, but {source} is a {method} draft")
+    elif method == "EAGLE":
+        drafter = Eagle(weights, eagle_layout(config, weights, target.config), target)
+    elif method in ("EAGLE3", "PEAGLE"):
+        drafter = Eagle(weights, eagle3_layout(config, weights, target.config, method == "PEAGLE"), target)
+    else:
+        draft = ModelConfig.from_dict(config, source)
+        mask = read_mask_token(config, source, draft.vocab_size) if method == "PARD" else None
+        drafter = Standalone(Decoder(weights, draft), target.config.vocab_size, mask)
+    weights.finish()
+    if token_map:
+        drafter.head = drafter.head.restrict(read_token_map(token_map))
+    return drafter

@@ -1,0 +1,103 @@
+"""The tree that every drafter proposes."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+MAX_NODES = 128
+
+
+@dataclass(frozen=True)
+class Shape:
+    """The static size of a proposal."""
+
+    steps: int  # drafts on the longest path
+    topk: int  # children of a node
+    nodes: int  # in the whole tree, counting the root
+
+    @classmethod
+    def chain(cls, steps: int) -> "Shape":
+        return cls(steps, 1, steps + 1)
+
+    def __str__(self) -> str:
+        if self.topk == 1:
+            return f"chain of {self.steps}" if self.steps else "plain"
+        return f"tree of {self.nodes} (depth {self.steps}, top-{self.topk})"
+
+
+PLAIN = Shape.chain(0)
+
+
+class Tree(NamedTuple):
+    """A proposal for each request. Node 0 is the root: the last emitted token, which is its own parent.
+
+    Nodes are sorted by score with parents first, so every prefix is the best tree of its size.
+    """
+
+    tokens: Int[Array, "B N"]
+    parents: Int[Array, "B N"]
+    scores: Float[Array, "B N"]  # the estimated log-probability that the node is accepted
+    size: Int[Array, "B"]  # how many nodes exist, counting the root
+    logits: Float[Array, "B S Vd"] | None = None  # for a chain, what each draft was picked from
+
+    @classmethod
+    def chain(
+        cls,
+        root: Int[Array, "B"],
+        drafts: Int[Array, "B S"],
+        logprobs: Float[Array, "B S"],
+        logits: Float[Array, "B S Vd"] | None = None,
+    ) -> "Tree":
+        """One path. It ends before the first draft whose log-probability is -inf."""
+        tokens = jnp.concatenate([root[:, None], drafts], 1)
+        parents = jnp.broadcast_to(jnp.maximum(jnp.arange(tokens.shape[1]) - 1, 0), tokens.shape)
+        scores = jnp.cumsum(jnp.pad(logprobs, [(0, 0), (1, 0)]), 1)
+        return cls(tokens, parents, scores, jnp.isfinite(scores).sum(1), logits)
+
+    @classmethod
+    def best(
+        cls,
+        root: Int[Array, "B"],
+        tokens: Int[Array, "B C"],
+        parents: Int[Array, "B C"],
+        scores: Float[Array, "B C"],
+        nodes: int,
+    ) -> "Tree":
+        """The root and the `nodes - 1` best of C candidates.
+
+        A parent is the index of an earlier candidate, or -1 for the root. No candidate may outscore its parent
+        or 0, and one that scores -inf does not exist.
+        """
+        spare = [(0, 0), (0, max(nodes - 1 - tokens.shape[1], 0))]
+        # Ties go to the lower index, and so to the parent.
+        scores, kept = top_k(jnp.pad(scores, spare, constant_values=-jnp.inf), nodes - 1)
+        tokens, parents = (jnp.take_along_axis(jnp.pad(x, spare), kept, 1) for x in (tokens, parents))
+        parents = ((parents[..., None] == kept[:, None]) * jnp.arange(1, nodes)).sum(-1)
+        exists = jnp.isfinite(scores)
+        parents, scores = (jnp.pad(x, [(0, 0), (1, 0)]) for x in (parents * exists, scores))
+        return cls(jnp.concatenate([root[:, None], tokens], 1), parents, scores, 1 + exists.sum(1))
+
+    def ancestors(self) -> Bool[Array, "B N N"]:
+        """Whether node j is node i or lies above it, at [b, i, j]."""
+        nodes = self.tokens.shape[1]
+        reach, jump = (jnp.broadcast_to(jnp.eye(nodes, dtype=bool), (len(self.size), nodes, nodes)), self.parents)
+        for _ in range((nodes - 1).bit_length()):  # each round doubles the distance covered
+            reach |= jnp.take_along_axis(reach, jump[..., None], 1, mode="clip")
+            jump = jnp.take_along_axis(jump, jump, 1, mode="clip")
+        return reach
+
+    def edges(self) -> Float[Array, "B N"]:
+        """Each node's estimated log-probability of being accepted once its parent is."""
+        above = jnp.take_along_axis(self.scores, self.parents, 1, mode="clip")
+        return jnp.where(jnp.isfinite(self.scores), self.scores - above, -jnp.inf)
+
+
+def top_k(x: Float[Array, "*rows n"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+    """The k largest in order, the lower index first among equals."""
+    if k == 1:
+        return x.max(-1, keepdims=True), x.argmax(-1, keepdims=True)
+    values, indices = jax.lax.top_k(x, k)
+    return values, indices
