@@ -1,0 +1,137 @@
+"""The public steps. Each is a pure jitted function that consumes its `state` and returns the next."""
+
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from kernels_pallas.accept import walk
+from specjax.drafters.base import Run
+from specjax.drafters.tree import Shape, Tree
+from specjax.models.view import Packing, View
+from specjax.step import planner
+from specjax.step.accept import by_rejection, by_shared_noise, sample
+from specjax.step.state import Batch, Chunk, Pair, Round, State, context_of, emit
+
+_step = functools.partial(jax.jit, donate_argnames="state")
+
+
+@_step
+def prefill(pair: Pair, state: State, chunk: Chunk) -> tuple[State, Round]:
+    """Reads prompt tiles into both caches. A tile that ends its prompt emits the request's first token."""
+    batch, target = chunk.batch, pair.target
+    view = View.causal(batch.page_table, chunk.starts, chunk.counts, chunk.tokens.shape[1])
+    done = target(chunk.tokens, view, state.cache)
+    features = view.unpack(target.features(done, pair.drafter.taps))
+    run = Run(chunk.tokens, features, chunk.starts, chunk.counts, batch.slots, batch.page_table, prefill=True)
+
+    ends = chunk.starts + chunk.counts
+    slots = jnp.where(chunk.counts > 0, batch.slots, len(state.lengths))
+    places = jnp.where(view.positions < ends[:, None], view.positions, state.history.shape[1])
+    state = state._replace(
+        cache=done.cache,
+        draft=pair.drafter.observe(state.draft, run),
+        history=state.history.at[slots[:, None], places].set(chunk.tokens, mode="drop"),
+        live=state.live.at[slots].set(False, mode="drop"),
+        record=state.record.at[slots].set(0, mode="drop"),
+    )
+
+    last = jnp.take_along_axis(view.unpack(done.streams[-1]), chunk.counts[:, None, None] - 1, 1, mode="clip")
+    tokens = sample(target.logits(last[:, 0]), batch.sampling, ends, state.cache.backend)[:, None]
+    state, counts = emit(state, batch, ends - 1, tokens, chunk.final.astype(jnp.int32))
+    return state, Round(tokens, counts, jnp.zeros_like(counts), jnp.zeros_like(counts), jnp.zeros_like(tokens))
+
+
+@functools.partial(_step, static_argnames=("shape", "rejection"))
+def draft(pair: Pair, state: State, batch: Batch, shape: Shape, *, rejection: bool = False) -> tuple[State, Tree]:
+    """Proposes a tree for each request. For the plain shape that is the root alone, and no drafter runs."""
+    context = context_of(state, batch, rejection)
+    if shape.nodes == 1:
+        nothing = jnp.zeros((len(context.root), 0), jnp.int32)
+        return state, Tree.chain(context.root, nothing, nothing.astype(jnp.float32))
+    if rejection and shape.topk > 1:
+        raise ValueError(f"rejection sampling needs a chain, not a {shape}")
+    tree, drafted = pair.drafter.propose(state.draft, context, shape)
+    return state._replace(draft=drafted), tree
+
+
+@functools.partial(_step, static_argnames=("budget", "rejection", "steps"))
+def verify(
+    pair: Pair,
+    state: State,
+    batch: Batch,
+    tree: Tree,
+    *,
+    budget: int | None = None,
+    rejection: bool = False,
+    steps: int | None = None,
+) -> tuple[State, Round]:
+    """Runs the target over the trees, emits each accepted path and the token after it, and commits the path.
+
+    With a `budget`, only that many nodes of the whole batch are verified. `rejection` must be as in `draft`.
+    `steps` bounds the trees' depth, which narrows the result and the drafter's work on it.
+    """
+    return verify_with(walk, pair, state, batch, tree, budget, rejection, steps)
+
+
+def verify_with(
+    walker: Callable[..., tuple[Int[Array, "B N"], Int[Array, "B"]]],
+    pair: Pair,
+    state: State,
+    batch: Batch,
+    tree: Tree,
+    budget: int | None,
+    rejection: bool,
+    steps: int | None,
+) -> tuple[State, Round]:
+    """`verify`, given the function that walks down the tree."""
+    target, backend, context = pair.target, state.cache.backend, context_of(state, batch, rejection)
+    requests, nodes = tree.tokens.shape
+    record = state.record[context.slots]
+    tree, packing = tree._replace(size=tree.size * context.live), None
+    if budget is not None and budget < requests * nodes:
+        if budget < requests:
+            raise ValueError(f"a budget of {budget} nodes leaves no room for the roots of {requests} requests")
+        tree = tree._replace(size=planner.trim(tree, record, budget))
+        packing = Packing.of_prefixes(tree.size, nodes, budget)
+
+    ancestors = tree.ancestors()
+    positions = context.lengths[:, None] + ancestors.sum(-1) - 1
+    view = View(positions, positions, ancestors, batch.page_table, context.lengths, packing=packing)
+    done = target(tree.tokens, view, state.cache)
+    logits = target.logits(done.streams[-1])
+    if rejection and nodes > 1:
+        choices = by_rejection(logits, context, view, backend, tree, pair.drafter.ids)
+    else:
+        choices = by_shared_noise(logits, context, view, backend)
+    path, walked = walker(choices, tree.tokens, tree.parents, tree.size, backend=backend)
+
+    path = path[:, : nodes if steps is None else steps + 1]
+    along_path = functools.partial(jnp.take_along_axis, indices=path, axis=1, mode="clip")
+    tokens = along_path(choices)
+    state, counts = emit(state, batch, context.lengths, tokens, jnp.minimum(walked, path.shape[1]))
+    committed = jnp.arange(path.shape[1]) < counts[:, None]
+    on_path = ((path[..., None] == jnp.arange(nodes)) & committed[..., None]).any(1)
+
+    features = view.unpack(target.features(done, pair.drafter.taps))
+    features = jnp.take_along_axis(features, path[..., None], 1, mode="clip")
+    run = Run(along_path(tree.tokens), features, context.lengths, counts, context.slots, batch.page_table, False)
+    state = state._replace(
+        cache=target.stack.commit(state.cache, done.scratch, batch.page_table, jnp.where(on_path, positions, -1)),
+        draft=pair.drafter.observe(state.draft, run),
+    )
+    if nodes > 1:
+        slots = jnp.where(context.live, batch.slots, len(state.record))
+        state = state._replace(record=state.record.at[slots].set(planner.remember(record, tree, on_path), mode="drop"))
+    return state, Round(tokens, counts, jnp.maximum(walked - 1, 0), tree.size, path)
+
+
+@functools.partial(_step, static_argnames=("shape", "budget", "rejection"))
+def decode_step(
+    pair: Pair, state: State, batch: Batch, shape: Shape, *, budget: int | None = None, rejection: bool = False
+) -> tuple[State, Round]:
+    """One whole round: `draft` and `verify` as one program."""
+    state, tree = draft(pair, state, batch, shape, rejection=rejection)
+    return verify(pair, state, batch, tree, budget=budget, rejection=rejection, steps=shape.steps)
