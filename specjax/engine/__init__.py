@@ -1,0 +1,1 @@
+"""Host code: requests, scheduling, pages, compiled programs and the tuner."""

@@ -1,0 +1,229 @@
+"""The engine as Python programs and the server use it."""
+
+import dataclasses
+import functools
+import logging
+import queue
+import random
+import uuid
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self
+
+from specjax import loading
+from specjax.engine.core import Core
+from specjax.engine.params import SamplingParams, token_ids
+from specjax.engine.plan import make_plan
+from specjax.engine.request import Reply, Request
+from specjax.engine.runner import Runner
+from specjax.engine.text import TextStream
+from specjax.engine.worker import Worker
+from specjax.errors import EngineError, RequestError
+from specjax.settings import Settings
+
+log = logging.getLogger(__name__)
+
+Prompt = str | Sequence[int]
+Params = SamplingParams | Mapping[str, Any] | None
+
+
+class Engine:
+    """Loads a model, compiles every step, and then serves requests from any thread.
+
+    The keywords are the server's flags (see `Settings`). `drafter` is a `Drafter` of your own, or a function
+    from the loaded target to one.
+    """
+
+    def __init__(
+        self, model_path: str, *, drafter: loading.OwnDrafter | None = None, progress: bool = False, **settings: Any
+    ) -> None:
+        self.settings = Settings.from_dict({"model_path": model_path, **settings})
+        loading.prepare_jax()
+        self._vocab_size = loading.target_config(self.settings).vocab_size
+        self.tokenizer = loading.load_tokenizer(self.settings)
+        self.generation_config = loading.generation_config(self.settings)
+        ends = {*self.generation_config["eos_token_id"], self.tokenizer.eos_token_id}
+        self._end_ids = sorted(ends - {None})
+        self._seeds = random.Random(self.settings.random_seed)
+
+        self.pair = loading.load_pair(self.settings, drafter, progress)
+        plan = self._plan = make_plan(self.settings, self.pair)
+        log.info("Kernels: %s", plan.kernels)
+        log.info("KV cache: %d tokens in pages of %d", plan.pool.pages * plan.pool.page_size, plan.pool.page_size)
+        choice = "pinned to a" if self.settings.pinned else "tuned as it runs, up to a"
+        if plan.decodes[0].shape.steps:
+            log.info("Speculation: %s, %s %s", self.pair.drafter.name, choice, plan.decodes[0].shape)
+        self._worker = Worker(Core(Runner(self.pair, plan, progress)))
+        self._close = weakref.finalize(self, self._worker.close)
+
+    @property
+    def max_tokens(self) -> int:
+        """The most tokens in one request, prompt and output together."""
+        pool = self._plan.pool
+        return min(pool.context_length, pool.pages * pool.page_size)
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine no longer serves; None while it does."""
+        return self._worker.failure
+
+    def generate(
+        self,
+        prompt: Prompt | Sequence[Prompt] | None = None,
+        sampling_params: Params | Sequence[Params] = None,
+        *,
+        input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+    ) -> Any:
+        """The `Reply` to a prompt (text or ids), or a list of replies to a list of prompts, run as one batch."""
+        if (prompt is None) == (input_ids is None):
+            raise RequestError("give either prompt or input_ids")
+        given: Any = input_ids if prompt is None else prompt
+        given = given.tolist() if hasattr(given, "tolist") else given
+        many = isinstance(given, list | tuple) and all(hasattr(item, "__len__") for item in given[:1])
+        prompts = given if many else [given]
+        params: Any = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
+        if len(params) != len(prompts):
+            raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
+        replies = [Reply(text="", output_ids=[], meta_info={}) for _ in prompts]
+        for index, part in self._run([self.prepare(*both) for both in zip(prompts, params, strict=True)]):
+            extend(replies[index], part)
+        return replies if many else replies[0]
+
+    def stream(self, prompt: Prompt, sampling_params: Params = None) -> Iterator[Reply]:
+        """Yields what each step adds. Closing the iterator aborts the request."""
+        parts = self._run([self.prepare(prompt, sampling_params)])
+        return (part for _, part in parts)
+
+    def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
+        """The ids of a conversation in the model's chat template, ready for the assistant's turn."""
+        if not self.tokenizer.chat_template:
+            raise RequestError("the model has no chat template: set chat_template, or send a plain prompt")
+        options = {"add_generation_prompt": True, **template_options}
+        try:
+            text = self.tokenizer.apply_chat_template([dict(m) for m in messages], tokenize=False, **options)
+        except Exception as error:  # a template may raise anything, and does so to reject a conversation
+            raise RequestError(f"the chat template failed: {error}") from error
+        return self._encode(str(text), special_tokens=False)
+
+    def prepare(
+        self, prompt: Prompt, sampling_params: Params = None, *, request_id: str | None = None, choice: int = 0
+    ) -> Request:
+        """Tokenises and checks a request for `submit`. Choices of one seed draw independent noise."""
+        params = sampling_params
+        if not isinstance(params, SamplingParams):
+            params = SamplingParams.from_dict({} if params is None else params)
+        ids = self._encode(prompt, special_tokens=True) if isinstance(prompt, str) else prompt
+        ids = token_ids(ids, "the prompt", self._vocab_size)
+        if not ids:
+            raise RequestError("the prompt is empty")
+        wanted = params.max_new_tokens
+        limit = self.max_tokens if wanted is None else len(ids) + wanted
+        if max(limit, len(ids) + (wanted is None)) > self.max_tokens:
+            setting = "context_length" if self.max_tokens == self._plan.pool.context_length else "max_total_tokens"
+            raise RequestError(
+                f"{len(ids)} prompt tokens and {1 if wanted is None else wanted} new ones "
+                f"exceed the limit of {self.max_tokens} ({setting})"
+            )
+        stop_ids = token_ids(params.stop_token_ids, "stop_token_ids", self._vocab_size)
+        decode = functools.partial(
+            self.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens
+        )
+        return Request(
+            id=request_id or uuid.uuid4().hex,
+            prompt=ids,
+            params=params,
+            limit=limit,
+            seed=self._seeds.getrandbits(64) if params.sampling_seed is None else int(params.sampling_seed),
+            stop_ids=dict.fromkeys([*([] if params.ignore_eos else self._end_ids), *stop_ids]).keys(),
+            text=TextStream(decode, ids, params.stop, params.no_stop_trim),
+            choice=choice,
+        )
+
+    def submit(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None]) -> None:
+        """Starts prepared requests. `on_reply(index, part)` runs on the engine's thread: it must be quick.
+
+        Each request's last part has a `finish_reason`, of type `abort` if it was aborted or failed.
+        """
+
+        def deliver(index: int, part: Reply) -> None:
+            try:
+                on_reply(index, part)
+            except Exception:  # one caller's fault must not stop the engine
+                log.exception("Aborting request %s, whose callback failed", requests[index].id)
+                self.abort([requests[index]])
+
+        for index, request in enumerate(requests):
+            request.on_reply = functools.partial(deliver, index)
+        self._worker.add(requests)
+
+    def abort(self, requests: Sequence[Request]) -> None:
+        """Ends those of the requests that are unfinished, and frees their pages."""
+        self._worker.abort([request for request in requests if not request.finish_reason])
+
+    def info(self) -> dict[str, Any]:
+        """The resolved settings, and under `internal_states` the live figures."""
+        core, plan = self._worker.core, self._plan
+        pinned = plan.decodes[0].shape if self.settings.pinned else None
+        live = {
+            "avg_spec_accept_length": core.tokens / max(core.passes, 1),
+            "running_requests": len(core.scheduler.seats),
+            "waiting_requests": len(core.scheduler.waiting),
+            "free_pages": len(core.scheduler.free_pages),
+            "total_pages": plan.pool.pages,
+            "preemptions": core.scheduler.preemptions,
+            "rounds": {f"batch {p.batch}: {p}": count for p, count in dict(core.rounds).items()},
+        }
+        return dataclasses.asdict(self.settings) | {
+            "tokenizer_path": self.settings.tokenizer_path or self.settings.model_path,
+            "dtype": self.pair.target.stack.dtype.name,
+            "kernel_path": plan.kernels,
+            "context_length": plan.pool.context_length,
+            "max_total_tokens": plan.pool.pages * plan.pool.page_size,
+            "max_running_requests": plan.pool.slots,
+            "chunked_prefill_size": plan.chunk,
+            "page_size": plan.pool.page_size,
+            "speculative_algorithm": self.pair.drafter.name,
+            "speculative_num_steps": pinned and pinned.steps,
+            "speculative_eagle_topk": pinned and pinned.topk,
+            "speculative_num_draft_tokens": pinned and pinned.nodes,
+            "internal_states": [live],
+        }
+
+    def close(self) -> None:
+        """Aborts what is unfinished and stops the engine's thread."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _encode(self, text: str, special_tokens: bool) -> list[int]:
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise RequestError(f"the prompt is not valid Unicode: {error}") from error
+        return self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
+
+    def _run(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
+        parts: queue.SimpleQueue[tuple[int, Reply]] = queue.SimpleQueue()
+        self.submit(requests, lambda index, part: parts.put((index, part)))
+        try:
+            for _ in requests:
+                reason = None
+                while not reason:
+                    index, part = parts.get()
+                    reason = part["meta_info"]["finish_reason"]
+                    if reason and reason["type"] == "abort":
+                        raise EngineError(reason["message"])
+                    yield index, part
+        finally:
+            self.abort(requests)
+
+
+def extend(reply: Reply, part: Reply) -> None:
+    """Adds a streamed part to the reply so far."""
+    reply["text"] += part["text"]
+    reply["output_ids"] += part["output_ids"]
+    reply["meta_info"] = part["meta_info"]

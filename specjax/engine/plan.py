@@ -1,0 +1,165 @@
+"""Settles, before anything compiles, which programs the engine runs and how much memory its cache gets."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import psutil
+
+from kernels_pallas.backend import Backend, native_backend
+from specjax.drafters.base import Drafter
+from specjax.drafters.tree import PLAIN, Shape
+from specjax.errors import ConfigError
+from specjax.models.cache import KVCache, Pool
+from specjax.settings import Settings
+from specjax.step.state import Pair, init_state
+
+_TREE_TOKENS = 256  # past this many nodes in a batch the products are compute-bound, and chains pay better
+_FREE_TOKENS = 32  # an accelerator verifies this many as fast as one, so smaller options would go unused
+_MAX_SCRATCH = 256  # keys that a draft may keep outside its cache while it grows a tree
+
+
+@dataclass(frozen=True)
+class Program:
+    """One compiled decode step."""
+
+    batch: int
+    shape: Shape
+    budget: int  # nodes verified in the whole batch; below batch * nodes, the planner shares them out
+
+    @classmethod
+    def whole(cls, batch: int, shape: Shape) -> "Program":
+        return cls(batch, shape, batch * shape.nodes)
+
+    def __str__(self) -> str:
+        trimmed = self.budget < self.batch * self.shape.nodes
+        return f"{self.shape}" + (f", trimmed to {self.budget} nodes in all" if trimmed else "")
+
+
+@dataclass(frozen=True)
+class Plan:
+    pool: Pool
+    chunk: int  # prompt tokens in one step
+    tile: int  # prompt tokens in one row
+    prefills: tuple[int, ...]  # the row counts that prefill is compiled for, ascending
+    decodes: tuple[Program, ...]  # by ascending batch
+    rejection: bool
+    kernels: str  # which kernels run, and why if not Pallas's
+
+    def options(self, requests: int) -> list[Program]:
+        """The programs of the smallest batch that holds this many."""
+        batch = next(program.batch for program in self.decodes if program.batch >= requests)
+        return [program for program in self.decodes if program.batch == batch]
+
+
+def make_plan(settings: Settings, pair: Pair) -> Plan:
+    cpu = jax.default_backend() == "cpu"
+    slots = settings.max_running_requests or (8 if cpu else 48)
+    context = settings.context_length or pair.target.config.context_length
+    chunk = min(settings.chunked_prefill_size or (128 if cpu else 2048), context * slots)
+    tile = min(chunk, 32 if cpu else 64)
+    shapes = _shapes(settings, pair.drafter)
+    decodes = tuple(
+        program
+        for batch in _buckets(slots, cpu)
+        for program in ([Program.whole(batch, shapes[0])] if settings.pinned else _menu(batch, shapes, cpu))
+    )
+
+    backend, reason = _backend(settings)
+    sketch = Pool(slots, context, 1, settings.page_size or (16 if cpu else 64), backend)
+    tokens = max(program.batch * program.shape.nodes for program in decodes)
+    pool = Pool(slots, context, _pages(settings, pair, sketch, tokens, chunk), sketch.page_size, backend)
+    kernels = _describe_kernels(settings, pair, pool, reason)
+    rejection = settings.speculative_use_rejection_sampling
+    return Plan(pool, chunk, tile, _buckets(-(-chunk // tile), cpu), decodes, rejection, kernels)
+
+
+def _buckets(largest: int, cpu: bool) -> tuple[int, ...]:
+    # Two rows cost an accelerator what four do. A CPU pays for padding, but also compiles slowly.
+    sizes = [2**i for i in range(11) if i != 1 or (cpu and largest > 4)]
+    return (*(size for size in sizes if size < largest), largest)
+
+
+def _shapes(settings: Settings, drafter: Drafter) -> tuple[Shape, ...]:
+    shapes = drafter.shapes()
+    rejection = settings.speculative_use_rejection_sampling
+    if type(drafter) is Drafter and (settings.pinned or rejection):
+        raise ConfigError("the speculative_* settings need speculative_algorithm or speculative_draft_model_path")
+    if rejection and not drafter.has_logits:
+        raise ConfigError(f"speculative_use_rejection_sampling needs draft logits, which {drafter.name} lacks")
+    if settings.pinned:
+        shape = drafter.pin(
+            settings.speculative_num_steps, settings.speculative_eagle_topk, settings.speculative_num_draft_tokens
+        )
+        if drafter.has_logits and (shape.steps - 1) * shape.topk > _MAX_SCRATCH:
+            raise ConfigError(f"a {shape} is too large: lower speculative_num_steps or speculative_eagle_topk")
+        return (shape,)
+    return tuple(dict.fromkeys(Shape.chain(shape.steps) for shape in shapes)) if rejection else shapes
+
+
+def _menu(batch: int, shapes: tuple[Shape, ...], cpu: bool) -> list[Program]:
+    """The tuner's options for one batch size, from the widest down to plain decoding."""
+    fitting = (Shape.chain(min(s.steps, 7)) if batch * s.nodes > _TREE_TOKENS else s for s in shapes)
+    menu: list[Program] = []
+    longer: Shape | None = None
+    for shape in dict.fromkeys(shape for shape in fitting if shape != PLAIN):
+        if longer and not cpu and menu[-1].budget <= _FREE_TOKENS:
+            break
+        # A longer chain, trimmed where its drafts are weak, beats a short one for everyone at the same budget.
+        menu.append(Program(batch, longer if longer and batch > 1 else shape, batch * shape.nodes))
+        longer = shape if shape.topk == 1 else None
+    return [*menu, Program.whole(batch, PLAIN)]
+
+
+def _backend(settings: Settings) -> tuple[Backend, str | None]:
+    if settings.kernels == "interpret":
+        return "tpu_interpret", None
+    return ("reference", "as asked") if settings.kernels == "reference" else native_backend(jax.devices()[0])
+
+
+def _describe_kernels(settings: Settings, pair: Pair, pool: Pool, reason: str | None) -> str:
+    state = jax.eval_shape(lambda weights: init_state(weights, pool), pair)
+    names = {"gpu": "Pallas (Mosaic GPU)", "tpu": "Pallas (TPU)", "tpu_interpret": "Pallas (TPU, interpreted)"}
+    paths = {}
+    for owner, part in (("target", state.cache), ("drafter", state.draft)):
+        for cache in jax.tree.leaves(part, is_leaf=lambda x: isinstance(x, KVCache)):
+            if isinstance(cache, KVCache):
+                why = cache.fallback or reason
+                if why and settings.kernels in ("pallas", "interpret"):
+                    raise ConfigError(f"kernels is {settings.kernels}, but the {owner} cannot use them: {why}")
+                paths[owner] = f"the XLA reference ({why})" if why else names[cache.backend]
+    if len(set(paths.values())) == 1:
+        return paths["target"]
+    return "; ".join(f"{owner}: {path}" for owner, path in paths.items())
+
+
+def _pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int) -> int:
+    """As many pages as were asked for, or as fit beside the weights and a step's scratch memory."""
+
+    def state_bytes(pages: int) -> int:
+        pool = Pool(sketch.slots, sketch.context_length, pages, sketch.page_size, sketch.backend)
+        state = jax.eval_shape(lambda weights: init_state(weights, pool), pair)
+        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
+
+    one = state_bytes(1)
+    page_bytes, config = state_bytes(2) - one, pair.target.config
+    scratch = 4 * (nodes * config.vocab_size * 3 + chunk * config.mlp_size * 4) + 2**31
+    if stats := jax.devices()[0].memory_stats():
+        total, used = stats["bytes_limit"], stats["bytes_in_use"]
+        useful = sketch.slots * sketch.table_width
+    else:  # the host's memory, which is shared with others: by default take only a few contexts' worth
+        used = sum(leaf.nbytes for leaf in {id(leaf): leaf for leaf in jax.tree.leaves(pair)}.values())
+        total, scratch = psutil.virtual_memory().available + used, scratch // 4
+        useful = sketch.table_width * (sketch.slots if settings.mem_fraction_static else min(sketch.slots, 4))
+    free = total * settings.mem_fraction_static - used if settings.mem_fraction_static else total - used - scratch
+    fit = max(math.floor((free - one) / page_bytes) + 1, 0)
+
+    wanted = settings.max_total_tokens
+    if wanted and wanted < sketch.page_size:
+        raise ConfigError(f"max_total_tokens {wanted} is less than one page; page_size is {sketch.page_size}")
+    if fit < (wanted or sketch.page_size) // sketch.page_size:
+        raise ConfigError(
+            f"the weights leave memory for {fit * sketch.page_size} cached tokens: "
+            + (f"lower max_total_tokens from {wanted}" if wanted and fit else "raise mem_fraction_static")
+        )
+    return wanted // sketch.page_size if wanted else min(fit, useful)

@@ -1,0 +1,126 @@
+"""Where host and device meet: the compiled programs, with one array in and one array out for each step."""
+
+import functools
+import os
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+from tqdm.auto import tqdm
+
+from specjax.engine.plan import Plan, Program
+from specjax.engine.scheduler import Seat, Tile
+from specjax.sampling import Sampling, seed_words
+from specjax.step.state import Batch, Chunk, Pair, Round, State, init_state
+from specjax.step.steps import decode_step, prefill
+
+# The columns of a row of input. The page table follows them, and in prefill the tile follows that.
+_SLOT, _LIMIT, _TOP_K, _FLOATS, _SEEDS, _STOPS, _TABLE = 0, 1, 2, slice(3, 6), slice(6, 8), slice(8, 16), 16
+
+
+def _batch(rows: Int[Array, "B columns"], table_width: int) -> Batch:
+    temperature, top_p, min_p = jax.lax.bitcast_convert_type(rows[:, _FLOATS], jnp.float32).T
+    sampling = Sampling(temperature, rows[:, _TOP_K], top_p, min_p, rows[:, _SEEDS])
+    return Batch(rows[:, _SLOT], rows[:, _TABLE : _TABLE + table_width], rows[:, _LIMIT], rows[:, _STOPS], sampling)
+
+
+class Runner:
+    """Owns the device state. Launches return at once, with a row of [count, tokens...] for each input row."""
+
+    def __init__(
+        self, pair: Pair, plan: Plan, progress: bool = False, step: Callable[..., tuple[State, Round]] = decode_step
+    ) -> None:
+        self.plan, self._step = plan, step
+        # Flattened once: walking the modules at every call would take longer than the launch.
+        self._weights, self._structure = jax.tree.flatten(pair)
+        self.state: State = jax.jit(init_state, static_argnums=1)(pair, plan.pool)
+        self._columns = _TABLE + plan.pool.table_width
+        self._rows = np.zeros((plan.pool.slots, self._columns), np.int32)
+        self._described: dict[int, tuple[Seat, int]] = {}  # whom each slot's row describes, with how many pages
+        self.programs = self._compile(progress)
+        self.costs = self._warm_up(progress)
+
+    def prefill(self, tiles: Sequence[Tile]) -> Int[Array, "B 2"]:
+        size = next(size for size in self.plan.prefills if size >= len(tiles))
+        rows = self._padding(size)
+        for row, tile in zip(rows, tiles, strict=False):
+            described = [tile.start, len(tile.tokens), tile.final, *tile.tokens]
+            row[: self._columns + len(described)] = np.concatenate([self._row(tile.seat), described])
+        return self._launch(size, rows)
+
+    def decode(self, program: Program, seats: Sequence[Seat]) -> Int[Array, "B run"]:
+        rows = self._padding(program)
+        rows[: len(seats)] = [self._row(seat) for seat in seats]
+        return self._launch(program, rows)
+
+    def _launch(self, key: Program | int, rows: np.ndarray) -> Int[Array, "B run"]:
+        self.state, result = self.programs[key](self._weights, self.state, rows)
+        result.copy_to_host_async()
+        return result
+
+    def _padding(self, key: Program | int) -> np.ndarray:
+        shape = (key.batch, self._columns) if isinstance(key, Program) else (key, self._columns + 3 + self.plan.tile)
+        rows = np.zeros(shape, np.int32)
+        rows[:, _SLOT] = -1
+        return rows
+
+    def _row(self, seat: Seat) -> np.ndarray:
+        row, (known, pages) = self._rows[seat.slot], self._described.get(seat.slot, (None, 0))
+        if known is not seat:
+            request, params, pages = seat.request, seat.request.params, 0
+            row[_SLOT], row[_LIMIT], row[_TOP_K] = seat.slot, request.limit, max(params.top_k, 0)
+            temperature = 0 if params.greedy else params.temperature
+            row[_FLOATS] = np.array([temperature, params.top_p, params.min_p], np.float32).view(np.int32)
+            row[_SEEDS] = seed_words(request.seed, request.choice)
+            # The host checks every stop; knowing the first few only spares the device a round.
+            row[_STOPS] = [*request.stop_ids, *[-1] * 8][:8]
+        row[_TABLE + pages : _TABLE + len(seat.pages)] = seat.pages[pages:]
+        self._described[seat.slot] = (seat, len(seat.pages))
+        return row
+
+    def _run(
+        self, key: Program | int, weights: list[Array], state: State, rows: Int[Array, "B columns"]
+    ) -> tuple[State, Int[Array, "B run"]]:
+        pair, batch = jax.tree.unflatten(self._structure, weights), _batch(rows, self.plan.pool.table_width)
+        if isinstance(key, Program):
+            state, done = self._step(pair, state, batch, key.shape, budget=key.budget, rejection=self.plan.rejection)
+        else:
+            starts, counts, final = rows[:, self._columns : self._columns + 3].T
+            state, done = prefill(pair, state, Chunk(batch, rows[:, self._columns + 3 :], starts, counts, final > 0))
+        return state, jnp.concatenate([done.counts[:, None], done.tokens], 1)
+
+    def _compile(self, progress: bool) -> dict[Program | int, Any]:
+        """Tracing holds the interpreter and compiling does not, so this thread traces while others compile."""
+        keys: list[Program | int] = [*self.plan.prefills, *self.plan.decodes]
+        workers = min(os.cpu_count() or 1, 16)
+        with tqdm(total=len(keys), desc="Compiling", disable=not progress) as bar, ThreadPoolExecutor(workers) as pool:
+            futures = {}
+            for key in keys:
+                function = jax.jit(functools.partial(self._run, key), donate_argnums=1)
+                futures[key] = pool.submit(function.lower(self._weights, self.state, self._padding(key)).compile)
+                futures[key].add_done_callback(lambda _: bar.update())
+            return {key: future.result() for key, future in futures.items()}
+
+    def _warm_up(self, progress: bool) -> dict[Program, float]:
+        """Runs every program on made-up requests that share page 0, and returns each decode's seconds."""
+        costs, slots = {}, self.plan.pool.slots
+        for key in tqdm(self.programs, desc="Timing", disable=not progress):
+            rows, times = self._padding(key), list[float]()
+            rows[:, _SLOT], rows[:, _LIMIT] = np.arange(len(rows)), self.plan.pool.context_length
+            # The first run pays for loading the program, which matters unless the step is slow anyway.
+            while len(times) < (5 if isinstance(key, Program) else 1) and (len(times) < 2 or sum(times) < 0.2):
+                live, lengths = jax.device_put((np.ones(slots, bool), np.zeros(slots, np.int32)))
+                self.state = self.state._replace(live=live, lengths=lengths)
+                start = time.perf_counter()
+                np.asarray(self._launch(key, rows))
+                times.append(time.perf_counter() - start)
+                if times[0] > 1 and jax.default_backend() == "cpu":
+                    break
+            if isinstance(key, Program):
+                costs[key] = min(times)
+        return costs

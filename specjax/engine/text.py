@@ -1,0 +1,51 @@
+"""Turns tokens into text one at a time, so that no output depends on how they were grouped into runs."""
+
+from collections.abc import Callable, Sequence
+
+_BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+
+
+class TextStream:
+    """Decodes, finds stop strings, and releases only text that can no longer change or turn out to be a stop."""
+
+    def __init__(
+        self, decode: Callable[[list[int]], str], prompt: Sequence[int], stops: Sequence[str], keep_stop: bool
+    ) -> None:
+        self._decode, self._stops, self._keep_stop = decode, stops, keep_stop
+        # A token's text depends on the one before it (a leading space, half a character), so it is decoded at
+        # the end of a window. `_context` tokens and `_taken` characters of the window are already accounted for.
+        tails = (list(prompt[-size:]) for size in range(4, 8))
+        self._window = next((tail for tail in tails if not decode(tail).startswith(_BROKEN)), [])
+        self._context, self._taken = len(self._window), len(decode(self._window).rstrip(_BROKEN))
+        self._pending = ""  # decoded, but not released
+
+    def push(self, token: int) -> str | None:
+        """Adds a token. Returns the stop string that it completes, if any; the text then ends there."""
+        self._window.append(token)
+        text = self._decode(self._window)
+        whole = text.rstrip(_BROKEN)
+        self._pending += whole[self._taken :]
+        if len(whole) > self._taken:
+            self._taken = len(whole)
+            if whole == text and (recent := self._decode(self._window[self._context :])):
+                self._window = self._window[self._context :]
+                self._context, self._taken = len(self._window), len(recent)
+
+        found = [(self._pending.find(stop), len(stop), stop) for stop in self._stops if stop in self._pending]
+        if not found:
+            return None
+        start, length, stop = min(found)
+        self._pending, self._window = self._pending[: start + length * self._keep_stop], []
+        return stop
+
+    def release(self, final: bool) -> str:
+        """The text that is new since the last call. With `final`, all of it."""
+        text, end = self._pending, len(self._pending)
+        if final:
+            text += self._decode(self._window)[self._taken :]
+            end, self._window = len(text), []
+        elif self._stops:
+            first = max(end - max(map(len, self._stops)) + 1, 0)
+            end = next((i for i in range(first, end) if any(s.startswith(text[i:]) for s in self._stops)), end)
+        self._pending = text[end:]
+        return text[:end]

@@ -1,0 +1,122 @@
+"""Picks, round by round, the precompiled program that should emit the most tokens a second.
+
+Costs are measured at start-up and corrected as rounds are timed. Acceptance is followed as one number, the
+chance that a best guess is right, which predicts every shape; a program's own recent rounds count on top.
+A small share of the time goes to trying the other programs, which is how speculation comes back.
+"""
+
+import functools
+import heapq
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from specjax.drafters.tree import PLAIN, Shape
+from specjax.engine.plan import Program
+
+_PROBE_SHARE = 0.02  # of the time, at most, is lost to trying programs that look worse
+_PROBE_ROUNDS = 2  # the first may include a drafter's catching up, so only the second shows the cost
+_MEMORY = 0.98  # the share of the evidence that outlives a round
+_PRIOR_ROUNDS = 24  # the weight of the shared prediction against a program's own rounds
+_MARGIN = 1.03  # another program must look this much better than the current one
+_RUNNER_UP = 0.3  # the chance that a next-best child is right when those before it were not
+_CHANCES = np.linspace(0, 1, 41)
+
+
+@functools.cache
+def _accepted_drafts(shape: Shape) -> np.ndarray:
+    """At [i, n]: the drafts accepted from the best n + 1 nodes, if a best guess is right with `_CHANCES[i]`."""
+    table = np.zeros((len(_CHANCES), shape.nodes))
+    for row, chance in zip(table, _CHANCES, strict=True):
+        second = _RUNNER_UP * min(2 * chance, 1)  # a useless drafter's other guesses are useless too
+        children = [chance, *((1 - chance) * second / rank**1.5 / 1.5 for rank in range(1, shape.topk))]
+        heap = [(-1.0, 0)]
+        for node in range(shape.nodes):
+            value, depth = heapq.heappop(heap) if heap else (0.0, shape.steps)
+            row[node] = row[node - 1] - value if node else 0
+            for child in children if depth < shape.steps else ():
+                heapq.heappush(heap, (value * child, depth + 1))
+    return table
+
+
+def _curve(program: Program, requests: int) -> np.ndarray:
+    """The drafts that a request accepts in a round, for each of `_CHANCES`."""
+    table = _accepted_drafts(program.shape)
+    drafts = min(program.budget / requests, program.shape.nodes) - 1
+    return table[:, math.floor(drafts)] * (1 - drafts % 1) + table[:, math.ceil(drafts)] * (drafts % 1)
+
+
+class Tuner:
+    def __init__(self, costs: Mapping[Program, float]) -> None:
+        self.costs = dict(costs)  # seconds, up to a factor that all programs of a batch size share
+        self._factors: dict[int, float] = defaultdict(lambda: 1.0)
+        self._curve = functools.cache(_curve)
+        self.chance, self._weight = 0.6, 2.0  # hopeful at first, but easily put right
+        self._own: dict[Program, tuple[float, float, int]] = {}  # drafts accepted, request-rounds, and as of when
+        self._rounds = 0
+        self._best: Program | None = None
+        self._probe: list[Program] = []
+        self._credit = 0.0  # seconds that probes may still lose
+        self._last: Program | None = None
+        self._streak = 0
+
+    def choose(self, options: Sequence[Program], requests: int) -> Program:
+        if len(options) == 1:
+            return options[0]
+        speeds = {program: self.tokens(program, requests) / self._seconds(program) for program in options}
+        best = self._best = max(options, key=lambda p: speeds[p] * (_MARGIN if p == self._best else 1))
+        others = [program for program in options if program != best and program.shape != PLAIN]
+        if self._probe and self._probe[0] not in others:
+            self._probe = []
+        if others and not self._probe:
+            # From plain, try the likeliest way back. Otherwise, whichever has gone untried the longest.
+            stalest = min(others, key=lambda p: self._own.get(p, (0, 0, -1))[2])
+            probe = max(others, key=speeds.__getitem__) if best.shape == PLAIN else stalest
+            loss = self._seconds(probe) * max(1 - speeds[probe] / speeds[best], 0.1)
+            if self._credit >= _PROBE_ROUNDS * loss:
+                self._credit -= _PROBE_ROUNDS * loss
+                self._probe = [probe] * _PROBE_ROUNDS
+        return self._probe.pop() if self._probe else best
+
+    def tokens(self, program: Program, requests: int) -> float:
+        """The tokens that a round of this program is expected to emit."""
+        predicted = float(np.interp(self.chance, _CHANCES, self._curve(program, requests)))
+        accepted, rounds = self._evidence(program)
+        return requests * (1 + (accepted + _PRIOR_ROUNDS * predicted) / (rounds + _PRIOR_ROUNDS))
+
+    def observe(self, program: Program, requests: int, accepted: int, seconds: float) -> None:
+        """Takes in a finished round: how many requests it served, the drafts they accepted, and its time."""
+        self._rounds += 1
+        self._weight *= _MEMORY
+        if program.shape != PLAIN:
+            curve = self._curve(program, requests)
+            before = np.interp(self.chance, _CHANCES, curve)
+            mean = (before * self._weight + accepted) / (self._weight + requests)
+            self.chance, self._weight = float(np.interp(mean, curve, _CHANCES)), self._weight + requests
+            total, rounds = self._evidence(program)
+            self._own[program] = (total + accepted, rounds + requests, self._rounds)
+
+        expected = self._seconds(program)
+        self._streak, self._last = self._streak + 1 if program == self._last else 0, program
+        self._credit = min(self._credit + _PROBE_SHARE * seconds, 20 * expected)
+        if self._streak == 0:
+            # Only a drafter that catches up is this slow, and the probe that made it do so pays.
+            self._credit -= max(seconds - 2 * expected, 0) if program.shape != PLAIN else 0
+            return
+        # Just after a switch, a surprise is the program's own. Later it comes from context lengths or the
+        # machine's load, which slow every program. One stalled round must not move either far.
+        correction = min(max(seconds / expected, 0.7), 1.3) ** 0.4
+        if self._streak == 1 and self._rounds > 8:
+            self.costs[program] *= correction
+        else:
+            self._factors[program.batch] *= correction
+
+    def _seconds(self, program: Program) -> float:
+        return self.costs[program] * self._factors[program.batch]
+
+    def _evidence(self, program: Program) -> tuple[float, float]:
+        accepted, rounds, when = self._own.get(program, (0, 0, 0))
+        fade = _MEMORY ** (self._rounds - when)
+        return accepted * fade, rounds * fade

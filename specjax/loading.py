@@ -1,0 +1,154 @@
+"""Turns settings into weights and a tokenizer."""
+
+import logging
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.compilation_cache import compilation_cache
+
+from specjax.drafters.base import Drafter
+from specjax.drafters.detect import load_drafter
+from specjax.drafters.ngram import Ngram
+from specjax.errors import ConfigError
+from specjax.models.config import ModelConfig
+from specjax.models.decoder import Decoder
+from specjax.models.hub import model_folder, read_json
+from specjax.models.weights import Checkpoint
+from specjax.settings import Settings
+from specjax.step.state import Pair
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerFast as Tokenizer
+
+log = logging.getLogger(__name__)
+
+# A drafter of the user's own, or a function that builds one for the loaded target.
+OwnDrafter = Drafter | Callable[[Decoder], Drafter]
+
+
+def prepare_jax() -> None:
+    """Sets what a server wants of JAX, where the user has not. The memory share counts only before first use."""
+    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
+        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"
+    if not jax.config.values["jax_compilation_cache_dir"]:
+        home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+        compilation_cache.set_cache_dir(str(home / "specjax" / "jax"))
+        compilation_cache.reset_cache()  # JAX decides once whether it has a cache, perhaps before this
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
+
+
+def resolve_dtype(name: str) -> np.dtype:
+    # CPUs emulate bfloat16 products, at a tenth of the speed.
+    return jnp.dtype(name if name != "auto" else "float32" if jax.default_backend() == "cpu" else "bfloat16")
+
+
+def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:
+    """The target and its drafter, for the jitted steps. Takes the same keywords as `Engine`."""
+    return load_pair(Settings.from_dict({"model_path": model_path, **settings}), drafter)
+
+
+def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool = False) -> Pair:
+    path, draft = settings.model_path, settings.speculative_draft_model_path
+    if own is not None and (draft or settings.speculative_algorithm):
+        raise ConfigError("a drafter was passed in, so speculative_algorithm and its draft must be left unset")
+    # Everything small is read first, so that a mistake shows before gigabytes are downloaded.
+    config = target_config(settings)
+    if draft:
+        draft_folder = model_folder(draft, settings.speculative_draft_model_revision)
+        draft_config = read_json(draft_folder / "config.json")
+        _check_same_tokens(settings, draft_folder)
+
+    dtype = resolve_dtype(settings.dtype)
+    log.info("Loading %s in %s", path, dtype)
+    weights = Checkpoint(path, dtype, settings.revision, progress)
+    target = Decoder(weights, config)
+    weights.finish()
+    if own is not None:
+        return Pair(target, own if isinstance(own, Drafter) else own(target))
+    if settings.speculative_algorithm == "NGRAM":
+        return Pair(
+            target, Ngram(settings.speculative_ngram_max_trie_depth, settings.speculative_ngram_max_bfs_breadth)
+        )
+    if not draft:
+        return Pair(target, Drafter())
+    log.info("Loading %s", draft)
+    drafter = load_drafter(
+        draft_config,
+        Checkpoint(draft, dtype, settings.speculative_draft_model_revision, progress),
+        target,
+        algorithm=settings.speculative_algorithm,
+        token_map=settings.speculative_token_map,
+        block_drafts=settings.block_drafts,
+        calibration=settings.speculative_dspark_confidence_sts_path,
+    )
+    return Pair(target, drafter)
+
+
+def target_config(settings: Settings) -> ModelConfig:
+    folder = model_folder(settings.model_path, settings.revision)
+    config = ModelConfig.from_dict(read_json(folder / "config.json"), settings.model_path)
+    if (settings.context_length or 0) > config.context_length:
+        raise ConfigError(f"context_length {settings.context_length} is above the model's {config.context_length}")
+    return config
+
+
+def generation_config(settings: Settings) -> dict[str, Any]:
+    """The model's `generation_config.json`, with `eos_token_id` as a list of the end ids of both its configs."""
+    folder = model_folder(settings.model_path, settings.revision)
+    file = folder / "generation_config.json"
+    generation, ends = read_json(file) if file.is_file() else {}, set()
+    for config in (generation, read_json(folder / "config.json")):
+        ids = config.get("eos_token_id")
+        ends.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
+    return {**generation, "eos_token_id": sorted(ends)}
+
+
+def load_tokenizer(settings: Settings) -> "Tokenizer":
+    if settings.tokenizer_path:
+        tokenizer = _read_tokenizer(model_folder(settings.tokenizer_path))
+    else:
+        tokenizer = _read_tokenizer(model_folder(settings.model_path, settings.revision))
+    if settings.chat_template:
+        try:
+            tokenizer.chat_template = Path(settings.chat_template).expanduser().read_text("utf-8-sig")
+        except (OSError, UnicodeDecodeError) as error:
+            raise ConfigError(f"cannot read chat_template: {error}") from error
+    return tokenizer
+
+
+def _has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in ("tokenizer.json", "tokenizer.model", "vocab.json"))
+
+
+def _read_tokenizer(folder: Path) -> "Tokenizer":
+    if not _has_tokenizer(folder):
+        raise ConfigError(f"{folder} holds no tokenizer (tokenizer.json); name one with tokenizer_path")
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, which is fine
+    import transformers  # slow to import, and the jitted steps do without it
+
+    try:
+        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    except Exception as error:  # the tokenizers library raises bare Exceptions
+        raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from error
+    return tokenizer
+
+
+def _check_same_tokens(settings: Settings, draft_folder: Path) -> None:
+    """A draft that brings a tokenizer must agree with the target's on every token and id that both have."""
+    if not _has_tokenizer(draft_folder):
+        return
+    ours, theirs = load_tokenizer(settings).get_vocab(), _read_tokenizer(draft_folder).get_vocab()
+    tokens = {index: token for token, index in ours.items()}
+    for token, index in sorted(theirs.items(), key=lambda item: item[1]):
+        # Releases of one family rename their spare special tokens; that only loses those drafts.
+        renamed = token not in ours and token.startswith("<") and token.endswith(">") and len(token) > 2
+        if (ours.get(token, index) != index or tokens.get(index, token) != token) and not renamed:
+            raise ConfigError(
+                f"{settings.speculative_draft_model_path} has another tokenizer than the target: "
+                f"id {index} is {token!r} there and {tokens.get(index)!r} here"
+            )

@@ -1,0 +1,152 @@
+"""Every setting, once: a keyword of `Engine`, a command-line flag and a key of a config file."""
+
+import dataclasses
+import difflib
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from os import PathLike, fspath
+from typing import Any, Self
+
+from specjax.drafters.tree import MAX_NODES
+from specjax.errors import ConfigError
+
+ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "PARD", "EAGLE", "EAGLE3", "PEAGLE", "DFLASH", "DSPARK")
+_DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
+
+
+def setting(
+    default: Any, help: str, *aliases: str, choices: tuple[str, ...] = (), low: float = 1, high: float = 2**31 - 1
+) -> Any:
+    """A field with its help text, its other flag names, and its choices or numeric range."""
+    metadata = {"help": help, "aliases": aliases, "choices": choices, "low": low, "high": high}
+    return dataclasses.field(default=default, metadata=metadata)
+
+
+def field_type(field: dataclasses.Field) -> type:
+    """A setting's type, without the `| None`."""
+    return typing.cast(type, (typing.get_args(field.type) or (field.type,))[0])
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    model_path: str = setting("", "the target: a Hub id or a folder", "--model")
+    tokenizer_path: str | None = setting(None, "the tokenizer, if not the target's", "--tokenizer")
+    revision: str | None = setting(None, "the target's branch, tag or commit on the Hub")
+    chat_template: str | None = setting(None, "a Jinja file to use in place of the tokenizer's chat template")
+    dtype: str = setting(
+        "auto", "of weights and caches; auto is float32 on a CPU, else bfloat16",
+        choices=("auto", "bfloat16", "float16", "float32"),
+    )  # fmt: skip
+    kernels: str = setting(
+        "auto", "auto: Pallas where it runs; pallas: fail otherwise; interpret: the TPU kernels, on any machine",
+        choices=("auto", "pallas", "reference", "interpret"),
+    )  # fmt: skip
+    context_length: int | None = setting(
+        None, "the most tokens in a request, prompt and output (default: the model's)", "--max-model-len", low=2
+    )
+    mem_fraction_static: float | None = setting(
+        None, "the share of device memory for weights and KV cache (default: what the steps leave)",
+        "--mem-fraction", "--gpu-memory-utilization", low=0.01, high=1,
+    )  # fmt: skip
+    max_total_tokens: int | None = setting(None, "tokens in the KV cache (default: what fits)", low=2)
+    max_running_requests: int | None = setting(
+        None, "the largest batch (default: 48, or 8 on a CPU)", "--max-num-seqs", high=1024
+    )
+    chunked_prefill_size: int | None = setting(
+        None, "prompt tokens in one step (default: 2048, or 128 on a CPU)", "--max-num-batched-tokens", high=2**16
+    )
+    page_size: int | None = setting(None, "tokens in a page (default: 64, or 16 on a CPU)", "--block-size", high=4096)
+    random_seed: int | None = setting(None, "seeds the requests that bring no seed", "--seed", low=0, high=2**64)
+
+    speculative_algorithm: str | None = setting(
+        None, "the method (default: read from the draft, or none)", "--speculative-algo", choices=ALGORITHMS
+    )
+    speculative_draft_model_path: str | None = setting(
+        None, "the draft: a Hub id or a folder", "--speculative-draft", "--speculative-draft-model"
+    )
+    speculative_draft_model_revision: str | None = setting(None, "the draft's branch, tag or commit on the Hub")
+    speculative_num_steps: int | None = setting(None, "draft depth; pins the shape", high=MAX_NODES - 1)
+    speculative_eagle_topk: int | None = setting(None, "children of a node, 1 for a chain; pins the shape", high=32)
+    speculative_num_draft_tokens: int | None = setting(
+        None, "nodes verified for a request, counting the root; pins the shape", low=2, high=MAX_NODES
+    )
+    speculative_use_rejection_sampling: bool = setting(
+        False, "accept sampled chains by p/q, which keeps the distribution but not a seed's text"
+    )
+    speculative_token_map: str | None = setting(None, "a torch-saved list of the only ids that the draft proposes")
+    speculative_dflash_block_size: int | None = setting(
+        None, "a block's drafts plus one (default: the checkpoint's)", low=2, high=MAX_NODES
+    )
+    speculative_dspark_block_size: int | None = setting(
+        None, "a block's drafts (default: the checkpoint's)", high=MAX_NODES - 1
+    )
+    speculative_dspark_confidence_sts_path: str | None = setting(
+        None, "a JSON file of temperatures that calibrate the confidence head"
+    )
+    speculative_ngram_max_bfs_breadth: int | None = setting(None, "matches that NGRAM merges (default: 10)", high=32)
+    speculative_ngram_max_trie_depth: int | None = setting(None, "NGRAM's longest match (default: 18)", high=64)
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for key in values:
+            if key not in names:
+                near = difflib.get_close_matches(str(key), names, n=1)
+                raise ConfigError(f"unknown setting {key}" + (f"; did you mean {near[0]}?" if near else ""))
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            object.__setattr__(self, field.name, field.default if value is None else _checked(field, value))
+        if not self.model_path:
+            raise ConfigError("model_path is required: a Hub id or a folder")
+        self._check_speculation()
+
+    @property
+    def pinned(self) -> bool:
+        return bool(self.speculative_num_steps or self.speculative_eagle_topk or self.speculative_num_draft_tokens)
+
+    @property
+    def block_drafts(self) -> int | None:
+        dflash = self.speculative_dflash_block_size
+        return self.speculative_dspark_block_size or (dflash - 1 if dflash else None)
+
+    def _check_speculation(self) -> None:
+        algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
+        if not draft and algorithm not in (None, "NONE", "NGRAM"):
+            raise ConfigError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path")
+        if draft and algorithm in ("NONE", "NGRAM"):
+            raise ConfigError(f"speculative_algorithm {algorithm} takes no speculative_draft_model_path")
+        for name in (field.name for field in dataclasses.fields(self) if getattr(self, field.name)):
+            if name.startswith("speculative_ngram") and algorithm != "NGRAM":
+                raise ConfigError(f"{name} needs speculative_algorithm NGRAM")
+            of_a_draft = ("speculative_draft", "speculative_token_map", "speculative_dflash", "speculative_dspark")
+            if name.startswith(of_a_draft) and not draft:
+                raise ConfigError(f"{name} needs speculative_draft_model_path")
+        if self.speculative_dflash_block_size and self.speculative_dflash_block_size - 1 != self.block_drafts:
+            raise ConfigError("speculative_dflash_block_size must be speculative_dspark_block_size plus one")
+        if self.speculative_use_rejection_sampling and (self.speculative_eagle_topk or 1) > 1:
+            raise ConfigError("speculative_use_rejection_sampling needs a chain: set speculative_eagle_topk to 1")
+
+
+def _checked(field: dataclasses.Field, value: Any) -> Any:
+    kind, name, choices = field_type(field), field.name, field.metadata["choices"]
+    if isinstance(value, PathLike):
+        value = fspath(value)
+    if kind is float and type(value) is int:
+        value = float(value)
+    if type(value) is not kind:
+        wanted = {int: "an integer", float: "a number", bool: "true or false", str: "text"}[kind]
+        raise ConfigError(f"{name} must be {wanted}, got {value!r}")
+    low, high = field.metadata["low"], field.metadata["high"]
+    if kind in (int, float) and not low <= value <= high:
+        raise ConfigError(f"{name} must be between {low} and {high}, got {value}")
+    if not choices:
+        return value
+    spelled = _DTYPES.get(str(value).lower(), str(value).lower())
+    for choice in choices:
+        if choice.lower() == spelled:
+            return choice
+    raise ConfigError(f"{name} {value} is not supported; choose from {', '.join(choices)}")
