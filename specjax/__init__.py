@@ -1,13 +1,17 @@
 """Speculative decoding for LLMs in JAX. The names below are the public API; all else may change."""
 
-from specjax.drafters.base import Context, Drafter, Run
-from specjax.drafters.tree import Shape, Tree
-from specjax.engine.engine import Engine
-from specjax.engine.params import SamplingParams
-from specjax.errors import ConfigError, EngineError, RequestError, SpecjaxError
-from specjax.loading import load
-from specjax.step.inputs import start
-from specjax.step.steps import decode_step, draft, prefill, verify
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from specjax.drafters.base import Context, Drafter, Run
+    from specjax.drafters.tree import Shape, Tree
+    from specjax.engine.engine import Engine
+    from specjax.engine.params import SamplingParams
+    from specjax.errors import ConfigError, EngineError, RequestError, SpecjaxError
+    from specjax.loading import load
+    from specjax.step.inputs import start
+    from specjax.step.steps import decode_step, draft, prefill, verify
 
 __all__ = [
     "ConfigError",
@@ -28,3 +32,17 @@ __all__ = [
     "start",
     "verify",
 ]
+
+# Light modules first. A name is imported on first use, so that `--help` does not wait seconds for JAX.
+_MODULES = "errors engine.params drafters.tree drafters.base step.steps step.inputs loading engine.engine"
+
+
+def __getattr__(name: str) -> Any:
+    for module in _MODULES.split() if name in __all__ else ():
+        if name in (found := vars(importlib.import_module(f"specjax.{module}"))):
+            return globals().setdefault(name, found[name])
+    raise AttributeError(f"module 'specjax' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from os import PathLike, fspath
 from typing import Any, Self
 
-from specjax.drafters.tree import MAX_NODES
 from specjax.errors import ConfigError
 
+MAX_NODES = 128  # in a tree, counting the root
 ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "PARD", "EAGLE", "EAGLE3", "PEAGLE", "DFLASH", "DSPARK")
 _DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
 
@@ -29,7 +29,26 @@ def field_type(field: dataclasses.Field) -> type:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Settings:
+class Checked:
+    """A dataclass of `setting` fields, whose names, types and ranges are checked."""
+
+    @classmethod
+    def from_dict(cls, values: Mapping[str, Any]) -> Self:
+        names = [field.name for field in dataclasses.fields(cls)]
+        for key in values:
+            if key not in names:
+                near = difflib.get_close_matches(str(key), names, n=1)
+                raise ConfigError(f"unknown setting {key}" + (f"; did you mean {near[0]}?" if near else ""))
+        return cls(**values)
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            value = getattr(self, field.name)
+            object.__setattr__(self, field.name, field.default if value is None else checked(field, value))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings(Checked):
     model_path: str = setting("", "the target: a Hub id or a folder", "--model")
     tokenizer_path: str | None = setting(None, "the tokenizer, if not the target's", "--tokenizer")
     revision: str | None = setting(None, "the target's branch, tag or commit on the Hub")
@@ -87,19 +106,8 @@ class Settings:
     speculative_ngram_max_bfs_breadth: int | None = setting(None, "matches that NGRAM merges (default: 10)", high=32)
     speculative_ngram_max_trie_depth: int | None = setting(None, "NGRAM's longest match (default: 18)", high=64)
 
-    @classmethod
-    def from_dict(cls, values: Mapping[str, Any]) -> Self:
-        names = [field.name for field in dataclasses.fields(cls)]
-        for key in values:
-            if key not in names:
-                near = difflib.get_close_matches(str(key), names, n=1)
-                raise ConfigError(f"unknown setting {key}" + (f"; did you mean {near[0]}?" if near else ""))
-        return cls(**values)
-
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            value = getattr(self, field.name)
-            object.__setattr__(self, field.name, field.default if value is None else _checked(field, value))
+        super().__post_init__()
         if not self.model_path:
             raise ConfigError("model_path is required: a Hub id or a folder")
         self._check_speculation()
@@ -131,7 +139,7 @@ class Settings:
             raise ConfigError("speculative_use_rejection_sampling needs a chain: set speculative_eagle_topk to 1")
 
 
-def _checked(field: dataclasses.Field, value: Any) -> Any:
+def checked(field: dataclasses.Field, value: Any) -> Any:
     kind, name, choices = field_type(field), field.name, field.metadata["choices"]
     if isinstance(value, PathLike):
         value = fspath(value)

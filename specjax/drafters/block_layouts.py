@@ -6,11 +6,11 @@ from typing import Any
 
 from specjax.drafters.block import BlockLayout
 from specjax.drafters.options import layer_config, read_mask_token, read_taps, refuse
-from specjax.drafters.tree import MAX_NODES
 from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig, positive
 from specjax.models.decoder import FINAL
 from specjax.models.hub import read_json
+from specjax.settings import MAX_NODES
 
 _KNOWN_DFLASH_OPTIONS = {"target_layer_ids", "mask_token_id", "block_size"}
 

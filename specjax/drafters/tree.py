@@ -7,8 +7,6 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-MAX_NODES = 128
-
 
 @dataclass(frozen=True)
 class Shape:

@@ -1,0 +1,79 @@
+"""Reads settings from YAML. A value is read as the same text would be after its flag."""
+
+import dataclasses
+import difflib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from specjax import peer_flags
+from specjax.errors import ConfigError
+from specjax.settings import checked, field_type
+
+VERSION = 1
+_TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+
+
+def read_config(path: str, fields: Mapping[str, dataclasses.Field]) -> dict[str, Any]:
+    """Values by setting name, and those of other engines by flag. `fields` holds each setting under all its flags."""
+    entries = _entries(path)
+    entries.sort(key=lambda entry: entry[0].value != "version")  # a newer file's keys would mislead
+    values: dict[str, Any] = {}
+    for key, node in entries:
+        flag = "--" + str(key.value).strip().lstrip("-").replace("_", "-")
+        field = fields.get(flag)
+        name = field.name if field else flag
+        try:
+            if not field and flag != "--version" and not peer_flags.rule_of(flag):
+                near = difflib.get_close_matches(flag, fields, n=1)
+                hint = f"; did you mean {fields[near[0]].name!r}?" if near else ""
+                raise ConfigError(f"unknown setting {key.value!r}{hint}")
+            if name in values:
+                raise ConfigError(f"{key.value!r} is set twice")
+            values[name] = _value(flag, field, node)
+        except ConfigError as error:
+            raise ConfigError(f"{path}, line {key.start_mark.line + 1}: {error}") from None
+    return {name: value for name, value in values.items() if value is not None and name != "--version"}
+
+
+def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
+    # Nodes keep what loading would lose: repeated keys, line numbers, and that "010" was not meant as octal.
+    try:
+        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+    except OSError as error:
+        raise ConfigError(f"cannot read {path}: {error.strerror}") from error
+    except yaml.reader.ReaderError as error:
+        raise ConfigError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from error
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ConfigError(f"{path} is not valid YAML: {error}") from error
+    if root is None:
+        return []
+    if not isinstance(root, yaml.MappingNode):
+        raise ConfigError(f"{path} must hold lines of the form 'setting: value'")
+    return list(root.value)
+
+
+def _value(flag: str, field: dataclasses.Field | None, node: yaml.Node) -> Any:
+    if node.tag.endswith(":null"):
+        return None
+    if not isinstance(node, yaml.ScalarNode):
+        if not field and flag != "--version" and flag not in peer_flags.SWITCHES:
+            return "a list or mapping"  # which no rule accepts, and some only warn about
+        raise ConfigError(f"{flag} takes one value, not a list or mapping")
+    text = node.value.strip()
+    if field:
+        kind = field_type(field)
+        try:
+            value = _TRUTH[text.lower()] if kind is bool else kind(text)
+        except (KeyError, ValueError):
+            value = text
+        return checked(field, value)
+    if flag == "--version" and text != str(VERSION):
+        raise ConfigError(f"version {text} is not supported: this specjax reads version {VERSION}")
+    if flag in peer_flags.SWITCHES:
+        if text.lower() not in _TRUTH:
+            raise ConfigError(f"{flag} must be true or false, got {text!r}")
+        return _TRUTH[text.lower()] or None
+    return text

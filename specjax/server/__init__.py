@@ -1,0 +1,1 @@
+"""The HTTP server. Nothing outside this package imports FastAPI or uvicorn."""
