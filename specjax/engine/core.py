@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Array, Int
 
-from specjax.engine.plan import Program
+from specjax.engine.plan import Plan, Program
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Scheduler, Seat
@@ -24,8 +24,9 @@ class Flight(NamedTuple):
 
 
 class Core:
-    def __init__(self, runner: Runner) -> None:
-        self.runner, self.plan = runner, runner.plan
+    def __init__(self, runner: Runner, plan: Plan | None = None) -> None:
+        """`plan` may narrow the runner's to some of its programs."""
+        self.runner, self.plan = runner, plan or runner.plan
         self.scheduler, self.tuner = Scheduler(runner.plan.pool), Tuner(runner.costs)
         self.rounds: Counter[Program] = Counter()
         self.passes = self.tokens = 0  # verify passes summed over requests, and the tokens that they emitted

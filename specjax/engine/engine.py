@@ -12,6 +12,7 @@ from typing import Any, Self
 
 from specjax import loading
 from specjax.engine.core import Core
+from specjax.engine.encode import encode, encode_chat
 from specjax.engine.params import SamplingParams, token_ids
 from specjax.engine.plan import make_plan
 from specjax.engine.request import Reply, Request
@@ -53,7 +54,7 @@ class Engine:
         choice = "pinned to a" if self.settings.pinned else "tuned as it runs, up to a"
         if plan.decodes[0].shape.steps:
             log.info("Speculation: %s, %s %s", self.pair.drafter.name, choice, plan.decodes[0].shape)
-        self._worker = Worker(Core(Runner(self.pair, plan, progress)))
+        self._worker = Worker(Core(Runner(self.pair, plan, progress).warm_up()))
         self._close = weakref.finalize(self, self._worker.close)
 
     @property
@@ -96,14 +97,7 @@ class Engine:
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
         """The ids of a conversation in the model's chat template, ready for the assistant's turn."""
-        if not self.tokenizer.chat_template:
-            raise RequestError("the model has no chat template: set chat_template, or send a plain prompt")
-        options = {"add_generation_prompt": True, **template_options}
-        try:
-            text = self.tokenizer.apply_chat_template([dict(m) for m in messages], tokenize=False, **options)
-        except Exception as error:  # a template may raise anything, and does so to reject a conversation
-            raise RequestError(f"the chat template failed: {error}") from error
-        return self._encode(str(text), special_tokens=False)
+        return encode_chat(self.tokenizer, messages, **template_options)
 
     def prepare(
         self, prompt: Prompt, sampling_params: Params = None, *, request_id: str | None = None, choice: int = 0
@@ -112,7 +106,7 @@ class Engine:
         params = sampling_params
         if not isinstance(params, SamplingParams):
             params = SamplingParams.from_dict({} if params is None else params)
-        ids = self._encode(prompt, special_tokens=True) if isinstance(prompt, str) else prompt
+        ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
         ids = token_ids(ids, "the prompt", self._vocab_size)
         if not ids:
             raise RequestError("the prompt is empty")
@@ -190,7 +184,7 @@ class Engine:
         }
 
     def close(self) -> None:
-        """Aborts what is unfinished and stops the engine's thread."""
+        """Aborts what is unfinished, stops the engine's thread and frees the caches."""
         self._close()
 
     def __enter__(self) -> Self:
@@ -198,13 +192,6 @@ class Engine:
 
     def __exit__(self, *_: object) -> None:
         self.close()
-
-    def _encode(self, text: str, special_tokens: bool) -> list[int]:
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise RequestError(f"the prompt is not valid Unicode: {error}") from error
-        return self.tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False)
 
     def _run(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
         parts: queue.SimpleQueue[tuple[int, Reply]] = queue.SimpleQueue()

@@ -4,8 +4,8 @@ import functools
 import os
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -37,13 +37,33 @@ class Runner:
     ) -> None:
         self.plan, self._step = plan, step
         # Flattened once: walking the modules at every call would take longer than the launch.
-        self._weights, self._structure = jax.tree.flatten(pair)
+        self.weights, self._structure = jax.tree.flatten(pair)
         self.state: State = jax.jit(init_state, static_argnums=1)(pair, plan.pool)
         self._columns = _TABLE + plan.pool.table_width
         self._rows = np.zeros((plan.pool.slots, self._columns), np.int32)
         self._described: dict[int, tuple[Seat, int]] = {}  # whom each slot's row describes, with how many pages
-        self.programs = self._compile(progress)
-        self.costs = self._warm_up(progress)
+        self.programs: dict[Program | int, Any] = {}  # a prefill's key is its number of rows
+        self.costs: dict[Program, float] = {}  # seconds
+        self._progress = progress
+        self._compiling = self._compile()
+
+    def wait(self) -> None:
+        self.programs = {key: future.result() for key, future in self._compiling.items()}
+
+    def warm_up(self) -> Self:
+        """Waits for the compiler, then runs and times every program. Nothing compiles after this."""
+        self.wait()
+        for key in tqdm(self.programs, desc="Timing", disable=not self._progress):
+            seconds = self._time(key)
+            if isinstance(key, Program):
+                self.costs[key] = seconds
+        return self
+
+    def release(self) -> None:
+        """Frees the caches now, whoever still refers to this object."""
+        for array in jax.tree.leaves(self.state):
+            array.delete()
+        self.weights = []
 
     def prefill(self, tiles: Sequence[Tile]) -> Int[Array, "B 2"]:
         size = next(size for size in self.plan.prefills if size >= len(tiles))
@@ -59,7 +79,7 @@ class Runner:
         return self._launch(program, rows)
 
     def _launch(self, key: Program | int, rows: np.ndarray) -> Int[Array, "B run"]:
-        self.state, result = self.programs[key](self._weights, self.state, rows)
+        self.state, result = self.programs[key](self.weights, self.state, rows)
         result.copy_to_host_async()
         return result
 
@@ -94,33 +114,28 @@ class Runner:
             state, done = prefill(pair, state, Chunk(batch, rows[:, self._columns + 3 :], starts, counts, final > 0))
         return state, jnp.concatenate([done.counts[:, None], done.tokens], 1)
 
-    def _compile(self, progress: bool) -> dict[Program | int, Any]:
+    def _compile(self) -> dict[Program | int, Future]:
         """Tracing holds the interpreter and compiling does not, so this thread traces while others compile."""
         keys: list[Program | int] = [*self.plan.prefills, *self.plan.decodes]
-        workers = min(os.cpu_count() or 1, 16)
-        with tqdm(total=len(keys), desc="Compiling", disable=not progress) as bar, ThreadPoolExecutor(workers) as pool:
-            futures = {}
-            for key in keys:
-                function = jax.jit(functools.partial(self._run, key), donate_argnums=1)
-                futures[key] = pool.submit(function.lower(self._weights, self.state, self._padding(key)).compile)
-                futures[key].add_done_callback(lambda _: bar.update())
-            return {key: future.result() for key, future in futures.items()}
+        bar = tqdm(total=len(keys), desc="Compiling", disable=not self._progress)
+        pool, futures = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
+        for key in keys:
+            function = jax.jit(functools.partial(self._run, key), donate_argnums=1)
+            futures[key] = pool.submit(function.lower(self.weights, self.state, self._padding(key)).compile)
+            futures[key].add_done_callback(lambda _: (bar.update(), bar.n == bar.total and bar.close()))
+        pool.shutdown(wait=False)
+        return futures
 
-    def _warm_up(self, progress: bool) -> dict[Program, float]:
-        """Runs every program on made-up requests that share page 0, and returns each decode's seconds."""
-        costs, slots = {}, self.plan.pool.slots
-        for key in tqdm(self.programs, desc="Timing", disable=not progress):
-            rows, times = self._padding(key), list[float]()
-            rows[:, _SLOT], rows[:, _LIMIT] = np.arange(len(rows)), self.plan.pool.context_length
-            # The first run pays for loading the program, which matters unless the step is slow anyway.
-            while len(times) < (5 if isinstance(key, Program) else 1) and (len(times) < 2 or sum(times) < 0.2):
-                live, lengths = jax.device_put((np.ones(slots, bool), np.zeros(slots, np.int32)))
-                self.state = self.state._replace(live=live, lengths=lengths)
-                start = time.perf_counter()
-                np.asarray(self._launch(key, rows))
-                times.append(time.perf_counter() - start)
-                if times[0] > 1 and jax.default_backend() == "cpu":
-                    break
-            if isinstance(key, Program):
-                costs[key] = min(times)
-        return costs
+    def _time(self, key: Program | int) -> float:
+        """The program's best time on made-up requests that share page 0."""
+        rows, times, slots = self._padding(key), list[float](), self.plan.pool.slots
+        rows[:, _SLOT], rows[:, _LIMIT] = np.arange(len(rows)), self.plan.pool.context_length
+        # The first run also loads the program. Only a CPU's slow steps make that too small to matter.
+        least = 1 if jax.default_backend() == "cpu" else 3
+        while len(times) < least or (len(times) < 5 and sum(times) < 0.3):
+            live, lengths = jax.device_put((np.ones(slots, bool), np.zeros(slots, np.int32)))
+            self.state = self.state._replace(live=live, lengths=lengths)
+            start = time.perf_counter()
+            np.asarray(self._launch(key, rows))
+            times.append(time.perf_counter() - start)
+        return min(times)

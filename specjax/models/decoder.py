@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -84,6 +85,13 @@ class Decoder(nnx.Module):
 
     def __call__(self, tokens: Int[Array, "B Q"], view: View, cache: KVCache, scratch: Scratch | None = None) -> Pass:
         return self.stack(self.embed(view.pack(tokens)), view, cache, scratch)
+
+    @jax.jit
+    def read(self, tokens: Int[Array, "T"]) -> Pass:
+        """One causal pass over a whole text, on the reference path and with nothing cached."""
+        nothing = jnp.zeros(1, jnp.int32)
+        view = View.causal(nothing[None], nothing, None, len(tokens))
+        return self(tokens[None], view, self.stack.init(Pool(slots=1, context_length=1, pages=1, page_size=1)))
 
     def logits(self, stream: Float[Array, "*T hidden"]) -> Float[Array, "*T V"]:
         return self.head(self.norm(stream), jnp.float32)

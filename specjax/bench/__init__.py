@@ -1,0 +1,1 @@
+"""Benchmarks: `python -m specjax.bench step | accept | tuner | ragged`."""

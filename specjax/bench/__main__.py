@@ -1,0 +1,28 @@
+"""Picks the benchmark."""
+
+import argparse
+import importlib
+import sys
+
+from specjax import cli
+
+COMMANDS = {
+    "step": "time engine rounds on random weights, beside the hardware's floor",
+    "accept": "tokens a pass and speed against plain decoding, on your prompts",
+    "tuner": "the tuner's throughput against plain decoding and every pinned shape",
+    "ragged": "drafts accepted under the planner and under equal trimming, at one budget",
+}
+
+
+def main() -> None:
+    epilog = "\n".join(f"  {name:8}{text}" for name, text in COMMANDS.items())
+    parser = argparse.ArgumentParser(
+        "python -m specjax.bench", epilog=epilog, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("benchmark", choices=COMMANDS)
+    name = parser.parse_args(sys.argv[1:2]).benchmark
+    importlib.import_module(f"specjax.bench.{name}").main(f"{parser.prog} {name}", COMMANDS[name], sys.argv[2:])
+
+
+if __name__ == "__main__":
+    cli.run(main)

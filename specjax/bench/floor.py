@@ -1,0 +1,95 @@
+"""The least that a round can cost: its bytes at the measured bandwidth, or its FLOPs at the measured rate."""
+
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from specjax.drafters.block import BlockDrafter
+from specjax.drafters.eagle import Eagle
+from specjax.drafters.tree import Shape
+from specjax.models.decoder import Stack
+from specjax.step.state import Pair
+
+
+class Work(NamedTuple):
+    bytes: float
+    flops: float
+
+
+class Ceilings(NamedTuple):
+    bytes_per_second: float
+    flops_per_second: float
+
+    def seconds(self, work: Work) -> float:
+        return max(work.bytes / self.bytes_per_second, work.flops / self.flops_per_second)
+
+
+def measure_ceilings(dtype: np.dtype) -> Ceilings:
+    """The best of several runs each, on random data far larger than any cache."""
+
+    def best(function: Callable[..., jax.Array], *arrays: jax.Array) -> float:
+        compiled, times = jax.jit(function), []
+        for _ in range(5):
+            start = time.perf_counter()
+            jax.block_until_ready([compiled(*arrays) for _ in range(runs)])
+            times.append((time.perf_counter() - start) / runs)
+        return min(times)
+
+    side, rows, runs = (1024, 2**13, 2) if jax.default_backend() == "cpu" else (8192, 2**19, 4)
+    matrix = jax.random.normal(jax.random.key(0), (side, side), dtype)
+    data = jnp.tile(matrix.reshape(-1, 8192), (rows * 8192 // matrix.size, 1))
+    # Whichever way of reading every byte is faster here: a reduction, or a product with one vector.
+    read = min(best(lambda x: x.max(1), data), best(lambda x: x @ x[0], data))
+    return Ceilings(data.nbytes / read, 2 * side**3 / best(lambda x: x @ x, matrix))
+
+
+def _weights(module: Any, rows: float, passes: int = 1) -> Work:
+    """Reading a module's weights `passes` times, for `rows` tokens in all."""
+    leaves = jax.tree.leaves(module)
+    return Work(passes * sum(leaf.nbytes for leaf in leaves), 2 * rows * sum(leaf.size for leaf in leaves))
+
+
+def _attention(stack: Stack, cached: float, pairs: float) -> Work:
+    """Reading `cached` tokens' K/V once, for `pairs` of a query and a key."""
+    config = stack.config
+    width = config.layers * config.head_dim
+    return Work(2 * cached * width * config.kv_heads * stack.dtype.itemsize, 4 * pairs * width * config.heads)
+
+
+def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str, Work]:
+    """The necessary parts of a decode round."""
+    target, drafter, nodes = pair.target, pair.drafter, batch * shape.nodes
+    parts = {
+        "target": _weights([target.stack, target.norm, target.head], nodes),
+        "target KV": _attention(target.stack, batch * context, nodes * context),
+    }
+    if isinstance(drafter, Eagle):
+        rows = batch * (1 + (shape.steps - 1) * shape.topk)
+        parts["draft"] = _weights([drafter.stack, drafter.head.linear], rows, passes=shape.steps)
+    elif isinstance(drafter, BlockDrafter):
+        rows = batch * (drafter.layout.drafts + (not drafter.layout.from_root))
+        parts["draft"] = _weights([drafter.stack, drafter.head.linear], rows)
+        if drafter.markov is not None:
+            parts["Markov head"] = _weights(drafter.markov.out, batch * shape.steps, passes=shape.steps)
+    else:
+        return parts
+    parts["feature projection"] = _weights(drafter.fc, batch)
+    parts["draft KV"] = _attention(drafter.stack, batch * context, rows * context)
+    return parts
+
+
+def prefill_work(pair: Pair, tokens: int) -> dict[str, Work]:
+    target = pair.target
+    return {
+        "target": _weights(target.stack, tokens),
+        "head": _weights(target.head, 1),
+        "attention": _attention(target.stack, tokens, tokens * (tokens + 1) / 2),
+    }
+
+
+def total(parts: dict[str, Work]) -> Work:
+    return Work(*map(sum, zip(*parts.values(), strict=True)))

@@ -1,0 +1,65 @@
+"""Published model shapes with random weights, built by the same code that loads checkpoints."""
+
+from typing import Any
+
+from jax.typing import DTypeLike
+
+from specjax.drafters.base import Drafter
+from specjax.drafters.detect import load_drafter
+from specjax.drafters.ngram import Ngram
+from specjax.models.config import ModelConfig
+from specjax.models.decoder import Decoder
+from specjax.models.weights import RandomWeights
+
+_KEYS = (
+    "model_type", "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads",
+    "num_key_value_heads", "head_dim", "max_position_embeddings",
+)  # fmt: skip
+TARGETS: dict[str, dict[str, Any]] = {
+    name: dict(zip(_KEYS, values, strict=True))
+    for name, values in {
+        "qwen3-8b": ("qwen3", 151936, 4096, 12288, 36, 32, 8, 128, 40960),
+        "qwen3-0.6b": ("qwen3", 151936, 1024, 3072, 28, 16, 8, 128, 40960),
+        "llama-3.1-8b": ("llama", 128256, 4096, 14336, 32, 32, 8, 128, 131072),
+        "smollm2-135m": ("llama", 49152, 576, 1536, 30, 9, 3, 64, 8192),
+        "smollm2-360m": ("llama", 49152, 960, 2560, 32, 15, 5, 64, 8192),
+        "tiny": ("qwen3", 768, 128, 256, 6, 4, 2, 32, 2048),
+    }.items()
+}
+DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark")
+
+
+def random_target(shape: str, dtype: DTypeLike) -> Decoder:
+    return Decoder(RandomWeights(shape, {}, dtype), ModelConfig.from_dict(TARGETS[shape], shape))
+
+
+def random_drafter(method: str, shape: str, target: Decoder) -> Drafter:
+    """A drafter of the size that its authors publish for such a target."""
+    if method in ("none", "ngram"):
+        return Ngram() if method == "ngram" else Drafter()
+    base, vocab, layers = TARGETS[shape], target.config.vocab_size, target.config.layers
+    block = {
+        "num_hidden_layers": 5,
+        "mask_token_id": vocab - 1,
+        "target_layer_ids": [1 + i * (layers - 4) // 4 for i in range(5)],
+    }
+    options: dict[str, dict[str, Any]] = {
+        "eagle3": {
+            "architectures": ["LlamaForCausalLMEagle3"],
+            "model_type": "llama",
+            "num_hidden_layers": 1,
+            "draft_vocab_size": min(vocab, 32000),
+        },
+        "dflash": {**block, "architectures": ["DFlashDraftModel"], "block_size": 16},
+        "dspark": {
+            **block,
+            "architectures": ["Qwen3DSparkModel"],
+            "block_size": 7,
+            "markov_rank": 256,
+            "enable_confidence_head": True,
+            "confidence_head_with_markov": True,
+        },
+    }
+    # The block drafters share the target's head; EAGLE-3 has its own.
+    own = {"lm_head.weight": (min(vocab, 32000), target.config.hidden_size)} if method == "eagle3" else {}
+    return load_drafter(base | options[method], RandomWeights(method, own, target.stack.dtype), target)

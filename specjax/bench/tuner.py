@@ -1,0 +1,143 @@
+"""Compares the tuner with plain decoding and with every pinned shape, for a good drafter and a useless one."""
+
+import argparse
+import dataclasses
+import itertools
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+from specjax import loading
+from specjax.bench import report, workload
+from specjax.bench.forced import REAL, Forced, forced_step
+from specjax.bench.shapes import DRAFTERS, TARGETS, random_drafter, random_target
+from specjax.drafters.base import Drafter
+from specjax.drafters.tree import PLAIN
+from specjax.engine.core import Core
+from specjax.engine.params import SamplingParams
+from specjax.engine.plan import Plan, Program, make_plan
+from specjax.engine.request import Request
+from specjax.engine.runner import Runner
+from specjax.errors import ConfigError
+from specjax.prompts import read_prompts
+from specjax.settings import Settings
+from specjax.step.state import Pair
+
+_MOST_NODES = 1024  # a pinned shape with more in the batch cannot be the best, and would take long to show it
+_TURNS = 3
+
+
+class Load:
+    """A core under a constant number of requests: each that ends is replaced."""
+
+    def __init__(self, runner: Runner, programs: list[Program], requests: Iterator[Request]) -> None:
+        self.core, self.requests = Core(runner, dataclasses.replace(runner.plan, decodes=tuple(programs))), requests
+        self.speeds: list[float] = []
+
+    def run(self, seconds: float) -> None:
+        """Adds one figure of output tokens a second of decoding. Prefill is off the clock."""
+        core, tokens, spent = self.core, 0, 0.0
+        scheduler = core.scheduler
+        while spent < seconds:
+            while len(scheduler.seats) + len(scheduler.waiting) < core.plan.decodes[0].batch:
+                core.add(next(self.requests))
+            full, before = not scheduler.waiting and all(r.output for r in scheduler.seats), core.tokens
+            start = time.perf_counter()
+            core.step()
+            if full:
+                tokens, spent = tokens + core.tokens - before, spent + time.perf_counter() - start
+        self.speeds.append(tokens / spent)
+        core.abort_all("the turn is over")
+        while core.busy:
+            core.step()
+
+
+def _workload(args: argparse.Namespace) -> tuple[Pair, list[list[int]], list[int], float]:
+    """The pair, its prompts and end ids, and the acceptance to assume of it."""
+    if not args.model_path:
+        target = random_target(args.shape, loading.resolve_dtype("auto"))
+        prompts = np.random.default_rng(0).integers(target.config.vocab_size, size=(64, args.prompt_tokens)).tolist()
+        return Pair(target, random_drafter(args.drafter, args.shape, target)), prompts, [], args.chance
+    if not args.draft or not args.prompts:
+        raise ConfigError("--model-path needs --draft and --prompts")
+    settings = Settings(model_path=args.model_path, speculative_draft_model_path=args.draft)
+    tokenizer = loading.load_tokenizer(settings)
+    prompts = [workload.prompt_ids(tokenizer, prompt) for prompt in read_prompts(args.prompts)]
+    return loading.load_pair(settings), prompts, loading.generation_config(settings)["eos_token_id"], REAL
+
+
+def _plan(pair: Pair, batches: list[int], context: int) -> tuple[Plan, list[Program]]:
+    """A plan of the tuner's programs and every shape whole, and which of those are the tuner's."""
+    plans = [
+        make_plan(Settings(model_path="-", max_running_requests=batch, context_length=context), pair)
+        for batch in batches
+    ]
+    menus = [program for batch, plan in zip(batches, plans, strict=True) for program in plan.options(batch)]
+    whole = [Program.whole(batch, shape) for batch in batches for shape in pair.drafter.shapes()]
+    decodes = tuple(dict.fromkeys([*menus, *(program for program in whole if program.budget <= _MOST_NODES)]))
+    pool = plans[-1].pool
+    pool = dataclasses.replace(pool, pages=pool.slots * (pool.table_width + 1))
+    return dataclasses.replace(plans[-1], pool=pool, prefills=plans[-1].prefills[-1:], decodes=decodes), menus
+
+
+def main(prog: str, description: str, argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog, description=description, allow_abbrev=False)
+    add = parser.add_argument
+    add("--shape", default="qwen3-8b", choices=TARGETS, help="random weights of this shape (default: qwen3-8b)")
+    add("--drafter", default="dspark", choices=DRAFTERS[1:], help="and of this drafter's (default: dspark)")
+    add("--chance", type=float, default=0.8, help="that their good drafter's next draft is accepted (default: 0.8)")
+    add("--prompt-tokens", type=report.count, default=128, help="in their random prompts (default: 128)")
+    add("--model-path", help="a real target in their place, with --draft and --prompts")
+    add("--draft")
+    add("--prompts", type=Path)
+    add("--concurrency", type=report.count, nargs="+", default=[1, 8, 64])
+    add("--max-new-tokens", type=report.count, default=768, help="(default: 768)")
+    add("--seconds", type=float, default=1.0, help=f"of decoding in each of a figure's {_TURNS} turns (default: 1)")
+    add("--json", type=report.output_file, help="write the results here")
+    args = parser.parse_args(argv)
+    if not 0 <= args.chance <= 1 or not args.seconds > 0:
+        parser.error("--chance must be from 0 to 1, and --seconds positive")
+    loading.prepare_jax()
+    pair, prompts, stop_ids, chance = _workload(args)
+    batches, context = sorted(set(args.concurrency)), max(map(len, prompts)) + args.max_new_tokens
+
+    def requests() -> Iterator[Request]:
+        for prompt in itertools.cycle(prompts):
+            yield Request("", prompt, SamplingParams(temperature=0), len(prompt) + args.max_new_tokens, 0, stop_ids)
+
+    plan, menus = _plan(pair, batches, context)
+    good, useless = (pair._replace(drafter=Forced(pair.drafter, c)) for c in (chance, 0))
+    bare = pair._replace(drafter=Drafter())
+    runner, plain = Runner(good, plan, True, forced_step), Runner(bare, _plan(bare, batches, context)[0], True)
+    plain.wait()
+    runner.warm_up()
+    plain.warm_up()
+
+    rows: list[dict[str, Any]] = []
+    for batch in batches:
+        menu = [program for program in menus if program.batch == batch]
+        pinned = [p for p in plan.decodes if p == Program.whole(batch, p.shape) and p.shape != PLAIN]
+        loads = {str(program): Load(runner, [program], requests()) for program in pinned}
+        loads |= {name: Load(runner, menu, requests()) for name in ("good", "useless")}
+        loads["plain"] = Load(plain, [Program.whole(batch, PLAIN)], requests())
+        for _, (name, load) in itertools.product(range(_TURNS), loads.items()):  # in turns, so that drift is shared
+            runner.weights = jax.tree.leaves(useless if name == "useless" else good)
+            load.run(args.seconds)
+        speeds = {name: float(np.mean(load.speeds)) for name, load in loads.items()}
+        best = max([*map(str, pinned), "plain"], key=speeds.__getitem__)
+        choices = {n: {str(p): c for p, c in loads[n].core.rounds.items()} for n in ("good", "useless")}
+        rows.append({"concurrency": batch, "tokens_per_second": speeds, "best_pinned": best, "rounds": choices})
+
+    assumed = "real acceptance" if chance == REAL else f"a projection: random weights, assumed acceptance {chance}"
+    print(f"{report.device_name()}, {pair.drafter.name}, {assumed}. Tokens/s of decoding:")
+    table = []
+    for row in rows:
+        speeds, best = row["tokens_per_second"], row["best_pinned"]
+        figures = (speeds["useless"] / speeds["plain"], best, speeds[best], speeds["good"] / speeds[best])
+        table.append((row["concurrency"], speeds["plain"], *figures))
+    report.print_table(("requests", "plain", "useless / plain", "best pinned", "its tokens/s", "good / best"), table)
+    report.write_json(args.json, {"device": report.device_name(), "acceptance": assumed, "rows": rows})

@@ -1,0 +1,56 @@
+"""What the tools that run real prompts through a real pair have in common."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from specjax.engine.encode import encode, encode_chat
+from specjax.engine.engine import Engine
+from specjax.engine.params import SamplingParams
+from specjax.errors import ConfigError, RequestError
+from specjax.prompts import Prompt
+from specjax.settings import Settings
+
+
+def engine_keywords(settings: Settings, speculation: bool = True) -> dict[str, Any]:
+    """The settings as keywords of `Engine`, or the same with speculation off."""
+    if not settings.speculative_draft_model_path and settings.speculative_algorithm in (None, "NONE"):
+        raise ConfigError("there is no drafter: set speculative_draft_model_path or speculative_algorithm")
+    names = [field.name for field in dataclasses.fields(Settings)]
+    return {name: getattr(settings, name) for name in names if speculation or not name.startswith("speculative")}
+
+
+@contextlib.contextmanager
+def _naming(prompt: Prompt) -> Iterator[None]:
+    try:
+        yield
+    except RequestError as error:
+        raise ConfigError(f"{prompt.place}: {error}") from error
+
+
+def prompt_ids(tokenizer: Any, prompt: Prompt) -> list[int]:
+    """The prompt in the chat template, or bare for a model that has none."""
+    with _naming(prompt):
+        if tokenizer.chat_template:
+            return encode_chat(tokenizer, prompt.messages)
+        return encode(tokenizer, "\n".join(message["content"] for message in prompt.messages))
+
+
+def checked_ids(engine: Engine, prompt: Prompt, params: SamplingParams) -> list[int]:
+    """`prompt_ids`, if the engine can run them."""
+    with _naming(prompt):
+        return engine.prepare(prompt_ids(engine.tokenizer, prompt), params).prompt
+
+
+def accepted_by_position(metas: Sequence[dict[str, Any]]) -> list[float]:
+    """Entry i: the share of verify passes that accepted at least i + 1 drafts."""
+    histograms = [meta.get("spec_correct_drafts_histogram", []) for meta in metas]
+    passes, longest = sum(map(sum, histograms)), max(map(len, histograms))
+    return [sum(sum(histogram[i:]) for histogram in histograms) / passes for i in range(1, longest)]
+
+
+def tokens_a_pass(metas: Sequence[dict[str, Any]]) -> float | None:
+    """Output tokens, less each request's first, which prefill gives, over verify passes."""
+    passes = sum(meta.get("spec_verify_ct", 0) for meta in metas)
+    return sum(meta["completion_tokens"] - 1 for meta in metas) / passes if passes else None

@@ -1,0 +1,147 @@
+"""`python -m specjax.check`: is this pair lossless on this hardware, and is the draft the right one?
+
+It decodes with and without speculation. Rounding differs with a pass's shape, so the texts may part where two
+tokens all but tie. To tell that from a fault, every speculative token is scored again by one cache-free pass on
+the reference path: it must be the best token there, or within rounding of it.
+"""
+
+import dataclasses
+import gc
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.accept import gumbel
+from specjax import cli
+from specjax.bench import report, workload
+from specjax.engine.engine import Engine
+from specjax.engine.params import SamplingParams
+from specjax.models.decoder import Decoder
+from specjax.prompts import Prompt, read_prompts
+from specjax.sampling import Sampling, seed_words
+from specjax.settings import Settings
+
+QUESTIONS = (
+    "Write a Python function that returns the largest item of a list.",
+    "Repeat and then sort: maps, apples, castle, eggs, ropes.",
+    "Give JSON for Ada, who keeps 12 lamps in the harbor.",
+    "Explain in a few sentences why the sky is blue.",
+)
+LOW_ACCEPTANCE = 0.15  # of first drafts; a draft for the right target reaches 0.4 and more
+
+
+class Verdict(NamedTuple):
+    kind: str  # "same", "near tie" or "FAULT"
+    position: int | None  # of the worst token for a fault, else of the first that differs from plain decoding
+    gap: float  # how far below the best score that token is (for a tie, the farther of the two)
+    tolerance: float
+
+
+@jax.jit
+def _scores(
+    target: Decoder, tokens: Int[Array, "T"], positions: Int[Array, "R"], temperature: float, seeds: Int[Array, "2"]
+) -> tuple[Float[Array, "R V"], Float[Array, "R"]]:
+    """What the sampler maximises at each position, and the size of the logits there."""
+    logits = target.logits(target.read(tokens).streams[-1][positions - 1])
+    keys = Sampling(*[jnp.zeros(1)] * 4, seeds=seeds[None]).keys(positions[None])[0]  # type: ignore[misc]
+    return logits + temperature * gumbel(keys[:, :1], keys[:, 1:], jnp.arange(logits.shape[1])), abs(logits).max(1)
+
+
+def judge(
+    target: Decoder, prompt: Sequence[int], params: SamplingParams, output: Sequence[int], plain: Sequence[int]
+) -> Verdict:
+    """Judges a speculative `output`, which must have been drawn with no top-k, top-p or min-p."""
+    text, count = [*prompt, *output], len(output)
+    # Padded to a few sizes, so that few programs compile.
+    tokens, positions = np.pad(text, (0, -len(text) % 128)), len(prompt) + np.arange(count + -count % 128)
+    scores, scale = (
+        np.asarray(x)[:count]
+        for x in _scores(target, tokens, positions, params.temperature, seed_words(params.sampling_seed or 0))
+    )
+    # Two roundings of the largest logit in the model's dtype; in float32, the error of long sums dominates.
+    tolerance = scale * max(2 * float(jnp.finfo(target.stack.dtype).eps), 2e-5)
+    gaps = scores.max(1) - scores[np.arange(count), output]
+    worst = int(np.argmax(gaps - tolerance))
+    if not gaps[worst] <= tolerance[worst]:
+        return Verdict("FAULT", worst, float(gaps[worst]), float(tolerance[worst]))
+    if list(output) == list(plain):
+        return Verdict("same", None, float(gaps[worst]), float(tolerance[worst]))
+    at = next((i for i, (ours, theirs) in enumerate(zip(output, plain, strict=False)) if ours != theirs), None)
+    if at is None:  # the same tokens, yet one text goes on
+        return Verdict("FAULT", min(count, len(plain)), 0.0, 0.0)
+    gap = max(gaps[at], scores[at].max() - scores[at, plain[at]])
+    return Verdict("near tie" if gap <= tolerance[at] else "FAULT", at, float(gap), float(tolerance[at]))
+
+
+def check(settings: Settings, prompts: Sequence[Prompt], max_new_tokens: int) -> dict[str, Any]:
+    settings = dataclasses.replace(settings, max_running_requests=settings.max_running_requests or min(len(prompts), 4))
+    keywords = workload.engine_keywords(settings)
+    rejection = settings.speculative_use_rejection_sampling
+    if not settings.pinned:  # the tuner might choose plain decoding, and so check nothing
+        keywords["speculative_eagle_topk"] = 1 if rejection else 4
+    # Rejection sampling keeps the distribution and not the text, so only its greedy output can be compared.
+    temperatures = (0.0,) if rejection else (0.0, 1.0)
+    runs = [(i, temperature) for temperature in temperatures for i in range(len(prompts))]
+    params = [SamplingParams(max_new_tokens=max_new_tokens, temperature=t, sampling_seed=i) for i, t in runs]
+
+    with Engine(**keywords, progress=True) as engine:
+        ids = [workload.checked_ids(engine, prompts[i], params[0]) for i, _ in runs]
+        replies, info = engine.generate(ids, params), engine.info()
+    del engine
+    gc.collect()  # the first engine's weights go before the second's come
+    with Engine(**workload.engine_keywords(settings, speculation=False), progress=True) as engine:
+        plains = engine.generate(ids, params)
+    verdicts = [
+        {"prompt": prompts[i].place, "temperature": temperature}
+        | judge(engine.pair.target, *both, reply["output_ids"], plain["output_ids"])._asdict()
+        for (i, temperature), *both, reply, plain in zip(runs, ids, params, replies, plains, strict=True)
+    ]
+    metas = [reply["meta_info"] for reply in replies]
+    first = (workload.accepted_by_position(metas) or [0.0])[0]
+    tokens_a_pass = workload.tokens_a_pass(metas)
+    return {
+        "device": report.device_name(),
+        "settings": info,
+        "requests": verdicts,
+        "lossless": all(verdict["kind"] != "FAULT" for verdict in verdicts),
+        "tokens_a_pass": tokens_a_pass,
+        "first_draft_accepted": first,
+        "suspect_draft": bool(settings.speculative_draft_model_path and tokens_a_pass and first < LOW_ACCEPTANCE),
+    }
+
+
+def main(argv: list[str] | None = None) -> None:
+    parser = cli.build_parser("python -m specjax.check", "Checks that speculation changes no output on this hardware.")
+    add = parser.add_argument_group("the check").add_argument
+    add("--prompts", type=Path, help="a file of prompts, as for `specjax.bench accept` (default: four built in)")
+    add("--max-prompts", type=report.count, default=16, help="(default: 16)")
+    add("--max-new-tokens", type=report.count, default=64, help="(default: 64)")
+    add("--json", type=report.output_file, help="write the results here")
+    args = parser.parse_args(argv)
+    settings = cli.parse_settings(parser, args)
+    built_in = [Prompt([{"role": "user", "content": q}], "all", f"prompt {n}") for n, q in enumerate(QUESTIONS, 1)]
+    prompts = read_prompts(args.prompts)[: args.max_prompts] if args.prompts else built_in
+    result = check(settings, prompts, args.max_new_tokens)
+
+    info = result["settings"]
+    print(f"{result['device']}, {info['dtype']}, {info['speculative_algorithm']}, {info['kernel_path']}")
+    rows = [(*list(v.values())[:4], f"{v['gap']:.2g}", f"{v['tolerance']:.2g}") for v in result["requests"]]
+    report.print_table(("prompt", "temperature", "against plain", "at token", "gap", "tolerance"), rows)
+    if result["tokens_a_pass"]:
+        print(f"{result['tokens_a_pass']:.2f} tokens a pass; {result['first_draft_accepted']:.0%} accepted a draft.")
+    if result["suspect_draft"]:
+        print("WARNING: so few drafts are accepted that this draft was probably made for another target.")
+    print("Lossless, up to near ties." if result["lossless"] else "NOT LOSSLESS: some token is no near tie.")
+    report.write_json(args.json, result)
+    if not result["lossless"]:
+        sys.exit(1)
+
+
+if __name__ == "__main__":
+    cli.run(main)
