@@ -1,0 +1,35 @@
+"""`python -m specjax.serve`: serves a model over HTTP."""
+
+import dataclasses
+import socket
+
+from specjax import cli
+from specjax.errors import ConfigError
+from specjax.server.settings import ServerSettings
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        sock = socket.create_server(address, family=family, backlog=2048)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host}:{port}; choose another --host or --port: {error}") from error
+    # Connections inherit this. Without it, an event could wait 40 ms for the one before it to be acknowledged.
+    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return sock
+
+
+def main() -> None:
+    parser = cli.build_parser("python -m specjax.serve", "Serves a model with speculative decoding.", ServerSettings)
+    settings = cli.parse_settings(parser, parser.parse_args(), ServerSettings)
+    with listen(settings.host, settings.port) as sock:
+        # These take seconds to import, which a bad flag or a taken port should not wait for.
+        from specjax.engine.engine import Engine
+        from specjax.server.listener import Listener
+
+        with Engine(**cli.engine_options(settings), progress=True) as engine:
+            Listener(engine, dataclasses.replace(settings, port=sock.getsockname()[1])).run([sock])
+
+
+if __name__ == "__main__":
+    cli.run(main)

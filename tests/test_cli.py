@@ -1,0 +1,213 @@
+"""Flags, config files and how an entry point ends."""
+
+import dataclasses
+import re
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from specjax import cli, peer_flags
+from specjax.errors import ConfigError
+from specjax.server.settings import ServerSettings
+from specjax.settings import Settings
+
+ROOT = Path(__file__).parents[1]
+
+
+def parse(line, settings_class=ServerSettings):
+    parser = cli.build_parser("test", "", settings_class)
+    return cli.parse_settings(parser, parser.parse_args(line.split()), settings_class)
+
+
+@pytest.fixture
+def error_of(capsys, monkeypatch):
+    """The one line that a command line fails with."""
+    monkeypatch.setattr(cli.logging, "getLogger", lambda name=None: cli.logging.Logger(name))
+
+    def error_of(line):
+        with pytest.raises(SystemExit) as stop:
+            cli.run(lambda: parse(line))
+        (message,) = capsys.readouterr().err.splitlines()
+        assert stop.value.code == 2 and message.startswith("error: ")
+        return message
+
+    return error_of
+
+
+@pytest.fixture
+def config(tmp_path):
+    def write(content):
+        (tmp_path / "c.yaml").write_bytes(content if isinstance(content, bytes) else content.encode())
+        return f"--config {tmp_path / 'c.yaml'}"
+
+    return write
+
+
+@pytest.mark.parametrize(
+    ("line", "model", "algorithm"),
+    [
+        ("", cli.DEFAULT_MODEL, "NGRAM"),
+        ("--speculative-algo none", cli.DEFAULT_MODEL, "NONE"),
+        ("--speculative-draft d", cli.DEFAULT_MODEL, None),
+        ("--model m", "m", None),
+        ("--port 1 m --speculative-algorithm=NGram", "m", "NGRAM"),
+    ],
+)
+def test_the_default_model_and_algorithm(line, model, algorithm):
+    settings = parse(line)
+    assert (settings.model_path, settings.speculative_algorithm) == (model, algorithm)
+
+
+def test_vllm_spellings():
+    line = "m --max-model-len 64 --gpu-memory-utilization 0.5 --max-num-seqs 2 --block-size 4 --seed 0 --dtype half"
+    assert parse(line, Settings) == Settings(
+        model_path="m",
+        context_length=64,
+        mem_fraction_static=0.5,
+        max_running_requests=2,
+        page_size=4,
+        random_seed=0,
+        dtype="float16",
+    )
+
+
+def test_flags_that_ask_for_what_the_engine_does():
+    line = (
+        "--tp 1 --dp-size 1 --node-rank 0 --load-format auto --kv-cache-dtype AUTO --disable-radix-cache "
+        "--speculative-accept-threshold-acc 1.0 --speculative-draft-model-quantization unquant --speculative-adaptive m"
+    )
+    assert parse(line) == parse("m")
+
+
+@pytest.mark.parametrize("flags", ["--trust-remote-code", "--cuda-graph-bs 1 2 4", "--attention-backend fa3"])
+def test_flags_that_only_warn(flags, caplog):
+    assert parse(f"m {flags}") == parse("m")
+    assert f"{flags.split()[0]} has no effect" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("--tp-size 2", "--tp-size is supported only as 1"),
+        ("--speculative-accept-threshold-single 0.9", "lossless"),
+        ("--speculative-config {}", "--speculative-config is not supported"),
+        ("--enable-metrics", "--enable-metrics is not supported"),
+        ("--speculative-adaptive --speculative-num-steps 3", "leave out --speculative-num-steps,"),
+        ("--page 4", "unknown flag --page; did you mean --page-size?"),
+        ("--page-size x", "--page-size"),
+        ("--port 70000", "--port must be between"),
+        ("--dtype int8", "--dtype int8 is not supported"),
+        ("--speculative-algo eagle3", "--speculative-algorithm EAGLE3 needs --speculative-draft-model-path"),
+        ("a --model b", "two models"),
+        ("--config /no/model_path/c.yaml", "cannot read /no/model_path/c.yaml"),
+    ],
+)
+def test_a_bad_flag_is_named(error_of, line, message):
+    assert message in error_of(line)
+
+
+def test_a_refused_key_is_not_echoed(error_of):
+    message = error_of("--api-key hunter2")
+    assert "--api-key is not supported" in message and "hunter2" not in message
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_reads_as_its_flags_do(config, encoding):
+    text = (
+        "version: 1\r\nmodel: m  # a comment\r\npage-size: 010\r\nmem_fraction_static: 5e-1\r\nrevision: 1234567\r\n"
+        "incremental_streaming_output: Yes\r\ntp-size: 1\r\nenable-metrics: false\r\ncontext_length:\r\n"
+    )
+    flags = "m --page-size 10 --mem-fraction 0.5 --revision 1234567 --incremental-streaming-output"
+    assert parse(config(text.encode(encoding))) == parse(flags)
+
+
+def test_flags_beat_the_file(config):
+    file = config("model_path: a\nport: 1\npage_size: 2\nincremental_streaming_output: true\ntp_size: 8")
+    assert parse(f"b {file} --port 3 --no-incremental-streaming-output --tp-size 1") == parse(
+        "b --port 3 --page-size 2"
+    )
+
+
+def test_a_tool_keeps_its_own_flags_and_tolerates_the_servers_keys(config):
+    parser = cli.build_parser("tool", "")
+    parser.add_argument("--rounds", type=int)
+    args = parser.parse_args([*config("model: m\nport: 1").split(), "--rounds", "3"])
+    assert (cli.parse_settings(parser, args), args.rounds) == (Settings(model_path="m"), 3)
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("future: 1\nversion: 2", "line 2: version 2 is not supported"),
+        ("page_sise: 1", "line 1: unknown setting 'page_sise'; did you mean 'page_size'?"),
+        ("page_size: 1\nblock-size: 2", "line 2: 'block-size' is set twice"),
+        ("page_size: 1.5", "--page-size must be an integer"),
+        ("port: [1]", "--port takes one value"),
+        ("incremental_streaming_output: 2", "must be true or false"),
+        ("speculative_config: {method: eagle}", "--speculative-config is not supported"),
+        ("- a", "setting: value"),
+        ("a: [", "not valid YAML"),
+        (b"model: \xe9a", "not UTF-8"),
+    ],
+)
+def test_a_bad_config_file_is_named(error_of, config, content, message):
+    assert message in error_of(config(content))
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_the_examples_parse(path, monkeypatch):
+    monkeypatch.chdir(path.parent)
+    assert parse(f"--config {path.name}").speculative_algorithm
+
+
+def test_the_docs_list_every_flag():
+    documented = set(re.findall(r"`(--[a-z-]+)", (ROOT / "docs" / "settings.md").read_text()))
+    flags = {flag for field in dataclasses.fields(ServerSettings) for flag in cli._flags(field)}
+    assert not {*flags, *peer_flags.RULE_OF} - documented
+
+
+@pytest.mark.parametrize(
+    ("error", "code", "stderr"), [(KeyboardInterrupt, 130, ""), (ConfigError("a\nb"), 2, "error: a b\n")]
+)
+@pytest.mark.usefixtures("error_of")
+def test_how_a_run_ends(capsys, error, code, stderr):
+    def main():
+        raise error
+
+    with pytest.raises(SystemExit) as stop:
+        cli.run(main)
+    assert (stop.value.code, capsys.readouterr().err) == (code, stderr)
+
+
+def python_without(modules, code):
+    """Runs code in a process in which importing these modules fails."""
+    block = f"import sys; sys.modules.update(dict.fromkeys({modules!r}))\n"
+    return subprocess.run([sys.executable, "-c", block + code], cwd=ROOT, capture_output=True, text=True)
+
+
+def serve_without(modules, *flags):
+    code = f"import runpy; sys.argv[1:] = {flags!r}; runpy.run_module('specjax.serve', run_name='__main__')"
+    return python_without(modules, code)
+
+
+def test_help_and_a_taken_port_do_not_wait_for_jax():
+    assert "--speculative-algorithm" in serve_without(["jax", "fastapi"], "--help").stdout
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        done = serve_without(["jax", "fastapi"], "--port", str(taken.getsockname()[1]))
+    assert done.returncode == 2
+    assert re.fullmatch(r"error: cannot listen on .* --port.*\n", done.stderr)
+
+
+def test_a_bad_model_fails_with_one_line(tmp_path):
+    done = serve_without([], str(tmp_path), "--port", "0")
+    assert done.returncode == 2
+    assert re.fullmatch(r"error: cannot read .*config\.json.*\n", done.stderr)
+
+
+def test_the_engine_imports_without_the_servers_packages():
+    code = "from specjax import *; import specjax.cli; print(Engine.__name__)"
+    done = python_without(["fastapi", "pydantic", "starlette", "uvicorn"], code)
+    assert done.stdout == "Engine\n", done.stderr
