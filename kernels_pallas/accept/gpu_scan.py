@@ -1,0 +1,100 @@
+"""How the GPU kernels of acceptance read a row of logits: a warp takes a chunk of 256 at a time.
+
+These kernels are written for one CUDA thread, with scalars that differ between lanes (see `gpu_lanes`).
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.tree_attention import gpu_lanes as lanes
+from kernels_pallas.tree_attention.gpu_lanes import WARP, WARPGROUP, Ref
+
+CHUNK = 8 * WARP  # eight loads a lane are in flight together
+ROW_WARPS = 32  # of a block that has a row to itself: the most that CUDA allows
+INT_MIN, INT_MAX = -(2**31), 2**31 - 1
+
+
+def _flip(bits: Int[Array, ""]) -> Int[Array, ""]:
+    return jnp.where(bits < 0, bits ^ INT_MAX, bits)
+
+
+def to_order(x: Float[Array, ""]) -> Int[Array, ""]:
+    """An integer that compares as the float does. Both zeros give 0."""
+    return jnp.where(x == 0, 0, _flip(lax.bitcast_convert_type(x, jnp.int32)))
+
+
+def from_order(order: Int[Array, ""]) -> Float[Array, ""]:
+    return lax.bitcast_convert_type(_flip(order), jnp.float32)
+
+
+def warp_argmax(order: Int[Array, ""], index: Int[Array, ""]) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """The highest order in the warp, and the lowest index that has it."""
+    best = lanes.warp_reduce(order, "max")
+    return best, lanes.warp_reduce(jnp.where(order == best, index, INT_MAX), "min")
+
+
+def load_chunk(row: Ref, chunk: Int[Array, ""]) -> list[tuple[Int[Array, ""], Float[Array, ""]]]:
+    """This lane's ids and logits, in the order of the ids. Logits past the end are -inf."""
+    _, lane = lanes.warp_and_lane()
+    ids = [chunk * CHUNK + lane + offset for offset in range(0, CHUNK, WARP)]
+    return [(i, jnp.where(i < row.shape[0], row[jnp.minimum(i, row.shape[0] - 1)], -jnp.inf)) for i in ids]
+
+
+def strided_loop(first: Int[Array, ""], stop: int, stride: int, body: Callable[..., Any], start: Any) -> Any:
+    """Folds `body(index, carry)` over `range(first, stop, stride)`, where `first` < `stride`."""
+    return lax.fori_loop(0, lanes.ceil_div(stop - first, stride), lambda i, x: body(first + i * stride, x), start)
+
+
+def maxima_type(vocab: int) -> Any:
+    return plgpu.SMEM((pl.cdiv(vocab, CHUNK),), jnp.int32)
+
+
+def find_maxima(row: Ref, maxima: Ref) -> None:
+    """Fills `maxima` with the order of each chunk's largest logit. All `ROW_WARPS` warps must call."""
+
+    def summarise(chunk: Array, _: None) -> None:
+        largest, *others = (x for _, x in load_chunk(row, chunk))
+        for x in others:
+            largest = jnp.maximum(largest, x)
+        maxima[chunk] = lanes.warp_reduce(to_order(largest), "max")
+
+    strided_loop(lanes.warp_and_lane()[0], maxima.shape[0], ROW_WARPS, summarise, None)
+    lanes.sync_block()
+
+
+def best_of(orders: Ref, index_at: Callable[[Array], Array]) -> tuple[Int[Array, ""], Int[Array, ""]]:
+    """`warp_argmax` over a whole array in shared memory."""
+
+    def compare(position: Array, best: tuple[Array, Array]) -> tuple[Array, Array]:
+        order, index = orders[position], index_at(position)
+        wins = (order > best[0]) | ((order == best[0]) & (index < best[1]))
+        return jnp.where(wins, order, best[0]), jnp.where(wins, index, best[1])
+
+    start = (jnp.int32(INT_MIN), jnp.int32(INT_MAX))
+    return warp_argmax(*strided_loop(lanes.warp_and_lane()[1], orders.shape[0], WARP, compare, start))
+
+
+def row_kernel(body: Callable[..., None], name: str, rows: int, warps: int, **options: Any) -> Callable[..., Any]:
+    """A kernel with a block (or a cluster) for each row. `body` takes the row's number, then the references."""
+
+    def kernel(*refs: Ref) -> None:
+        plgpu.griddepcontrol_wait()
+        body(lax.axis_index("row"), *refs)
+
+    return plgpu.kernel(
+        kernel,
+        grid=(rows,),
+        grid_names=("row",),
+        num_threads=pl.cdiv(warps * WARP, WARPGROUP),
+        thread_name="warpgroup",
+        # The noise has to match XLA's, so logarithms are not approximated.
+        compiler_params=lanes.compiler_params(approx_math=False),
+        kernel_name=name,
+        **options,
+    )

@@ -1,0 +1,302 @@
+"""Tree attention for Hopper GPUs, in Mosaic GPU.
+
+A tile is 64 rows, each one query head of one query, that share a key/value head. A block of one warpgroup
+holds the tile's queries in registers and streams keys and values past them, 64 at a time: first the scratch
+keys, then the live pages. With few tiles, a cluster of blocks shares each context and merges its results.
+"""
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.tree_attention import gpu_lanes as lanes
+from kernels_pallas.tree_attention.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
+
+KEYS = 64  # taken at a time
+_WORD = 32  # keys in one word of a mask
+_MAX_HEAD_DIM = 256  # the queries and the sums of a larger head do not fit in registers
+_LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
+
+
+@dataclass(frozen=True)
+class Tuning:
+    splits: int  # blocks that share one context: the size of a cluster, at most 16
+    stages: int  # batches of keys in shared memory or on their way there
+
+
+def tuning_for(tiles: int, rows: int) -> Tuning:
+    """Splits contexts until the blocks fill the card. `rows` is the number in use in a tile."""
+    largest = 16 if rows <= 16 else 8  # merging many rows in a large cluster costs more than the split saves
+    return Tuning(splits=min(largest, 2 ** int(math.log2(max(lanes.SMS / tiles, 1)))), stages=2)
+
+
+def padded_head_dim(head_dim: int) -> int:
+    return pl.cdiv(head_dim, SPAN) * SPAN
+
+
+def unsupported(dtype: np.dtype, head_dim: int, page_size: int) -> str | None:
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the dtype must be bfloat16 or float16, not {dtype.name}"
+    if head_dim > _MAX_HEAD_DIM:
+        return f"the head size must be at most {_MAX_HEAD_DIM}, not {head_dim}"
+    if page_size not in (8, 16, 32) and page_size % KEYS:
+        return f"the page size must be 8, 16, 32 or a multiple of {KEYS}, not {page_size}"
+    return None
+
+
+class _Inputs(NamedTuple):
+    q: Ref  # [B, Q, H, D]
+    k: Ref  # [B, M, G * D]
+    v: Ref
+    cache: Ref  # [L * 2 * pages * P, G * D]
+    mask: Ref  # [B, Q, words]
+    page_table: Ref
+    starts: Ref
+    spans: Ref  # [B, 3]: the lowest start, the highest start and the length
+    layer: Ref
+
+
+class _Softmax(NamedTuple):
+    peak: Float[Array, "64"]  # of the unscaled scores
+    total: Float[Array, "64"]
+    out: list[Float[Array, "64 64"]]  # the head, a span at a time
+
+
+class _Context:
+    """The keys of one request and head as a list of batches, and the ring of buffers they pass through."""
+
+    def __init__(self, refs: _Inputs, request: Array, head: Array, pages: int, page_size: int, ring: tuple):
+        self.refs, self.request, self.head, self.page_size = refs, request, head, page_size
+        (self.landing, self.operands), self.arrived = ring
+        self.plane_rows = pages * page_size
+        self.key_plane = 2 * refs.layer[0] * self.plane_rows
+        lowest_start, self.highest_start, self.length = (refs.spans[request, i] for i in range(3))
+        self.scratch_batches = pl.cdiv(refs.k.shape[1], KEYS)
+        self.skipped = lax.div(lowest_start, KEYS)
+        self.batches = self.scratch_batches + jnp.maximum(lanes.ceil_div(self.length, KEYS) - self.skipped, 0)
+
+    def position(self, batch: Array) -> Array:
+        """Of the first key of a cached batch."""
+        return (batch - self.scratch_batches + self.skipped) * KEYS
+
+    def fetch(self, batch: Array, stage: Array) -> None:
+        refs, size = self.refs, min(self.page_size, KEYS)
+        spans = self.landing.shape[2]
+
+        def copy_piece(piece: Array, _: None) -> None:
+            def copy(*sources: Ref) -> None:
+                for kind, source in enumerate(sources):
+                    for span in range(spans):
+                        plgpu.copy_gmem_to_smem(
+                            source.at[:, pl.ds((self.head * spans + span) * SPAN, SPAN)],
+                            self.landing.at[stage, kind, span, pl.ds(piece * size, size)],
+                            self.arrived.at[stage],
+                        )
+
+            @pl.when(batch < self.scratch_batches)
+            def _scratch() -> None:
+                # TMA fills the rows past the last scratch key with zeros.
+                rows = pl.ds(batch * KEYS + piece * size, size)
+                copy(refs.k.at[self.request, rows], refs.v.at[self.request, rows])
+
+            @pl.when(batch >= self.scratch_batches)
+            def _cached() -> None:
+                position = self.position(batch) + piece * size
+                entry = jnp.minimum(lax.div(position, self.page_size), refs.page_table.shape[1] - 1)
+                page = refs.page_table[self.request, entry]
+                row = self.key_plane + page * self.page_size + lax.rem(position, self.page_size)
+                copy(refs.cache.at[pl.ds(row, size)], refs.cache.at[pl.ds(row + self.plane_rows, size)])
+
+        lax.fori_loop(0, KEYS // size, copy_piece, None)
+
+    def clear_dead_values(self, batch: Array, stage: Array) -> None:
+        """A zero weight does not cancel a NaN, so values past the length are cleared as well as masked."""
+        live = self.length - self.position(batch)
+
+        @pl.when((batch >= self.scratch_batches) & (live < KEYS))
+        def _clear() -> None:
+            keep = lanes.widen(lanes.row_numbers(), SPAN) < live
+            for span in range(self.operands.shape[2]):
+                values = self.operands.at[stage, 1, span]
+                values[...] = jnp.where(keep, values[...], 0)
+            plgpu.commit_smem()
+
+    def mask(self, batch: Array, scores: Array, starts: Array, scratch_words: list[Array]) -> Array:
+        position, is_scratch = self.position(batch), batch < self.scratch_batches
+
+        def apply() -> Array:
+            bit = 1 << plgpu.broadcasted_iota(jnp.int32, (TILE_ROWS, _WORD), 1, layout=TILE)
+            parts = []
+            for index, scratch_word in enumerate(scratch_words):
+                first = position + index * _WORD
+                cached_word = _low_bits(self.length - first) & ~_low_bits(starts - first)
+                word = lanes.widen(jnp.where(is_scratch, scratch_word, cached_word), _WORD)
+                parts.append(jnp.where(word & bit != 0, scores[:, index * _WORD :][:, :_WORD], -jnp.inf))
+            return jnp.concatenate(parts, axis=1)
+
+        at_edge = is_scratch | (position < self.highest_start) | (position + KEYS > self.length)
+        return lax.cond(at_edge, apply, lambda: scores)
+
+
+def _low_bits(count: Int[Array, "*s"]) -> Int[Array, "*s"]:
+    return jnp.where(count >= _WORD, -1, (1 << jnp.clip(count, 0, _WORD - 1)) - 1)
+
+
+def _score(q: Float[Array, "64 D"], keys: Ref) -> Float[Array, "64 64"]:
+    def multiply(scores: Ref) -> Array:
+        for span in range(keys.shape[0]):
+            plgpu.wgmma(scores, q[:, span * SPAN : (span + 1) * SPAN], keys.at[span].transpose((1, 0)))
+        return scores[...]
+
+    return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, KEYS), jnp.float32))
+
+
+def _accumulate(running: _Softmax, scores: Float[Array, "64 64"], values: Ref, log2_scale: float) -> _Softmax:
+    peak = jnp.maximum(running.peak, scores.max(1))
+    fade = jnp.exp2((running.peak - peak) * log2_scale)
+    weights = jnp.exp2(scores * log2_scale - lanes.widen(peak * log2_scale, KEYS))
+    rounded = weights.astype(values.dtype)
+    total = running.total * fade + weights.sum(1)
+
+    def multiply(sums: list[Ref]) -> None:
+        for span, out in enumerate(sums):
+            plgpu.wgmma(out, rounded, values.at[span])
+        plgpu.wgmma_wait(0)
+
+    faded = [out * lanes.widen(fade, SPAN) for out in running.out]
+    return _Softmax(peak, total, pl.run_state(multiply)([plgpu.ACC.init(out) for out in faded]))
+
+
+def _merge(parts: list[Float[Array, "D"]], log2_totals: list[Float[Array, ""]]) -> Float[Array, "D"]:
+    peak = functools.reduce(jnp.maximum, log2_totals)
+    weights = [jnp.exp2(log2_total - peak) for log2_total in log2_totals]
+    merged = functools.reduce(jnp.add, map(jnp.multiply, parts, weights))
+    return merged * (1 / functools.reduce(jnp.add, weights))
+
+
+def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: Tuning) -> None:
+    refs, (out_ref, buffers, arrived, *inbox) = _Inputs(*args[:9]), args[9:]
+    requests, queries, heads, head_dim = refs.q.shape
+    group = heads * head_dim // refs.k.shape[2]
+    # The last tiles of a prefill chunk have the longest contexts, so they start first.
+    request, head = requests - 1 - lax.axis_index("request"), lax.axis_index("head")
+    split = lax.axis_index("split")
+    first_row = lax.axis_index("tile") * TILE_ROWS
+    live_rows = jnp.minimum(queries * group - first_row, TILE_ROWS)
+
+    def locate(row: Array) -> tuple[Array, Array]:
+        """A tile row's query, counted over all requests, and where its head lies in q and in the output."""
+        query = request * queries + lax.div(first_row + row, group)
+        return query, (query * heads + head * group + lax.rem(first_row + row, group)) * head_dim
+
+    query, offsets = locate(jnp.minimum(lanes.row_numbers(), live_rows - 1))
+    plgpu.griddepcontrol_launch_dependents()
+    plgpu.griddepcontrol_wait()
+    context = _Context(refs, request, head, pages, page_size, (buffers, arrived))
+    q, starts = lanes.gather_rows(refs.q, offsets, head_dim), lanes.gather(refs.starts, query)
+    begin, end = (lax.div(context.batches * (split + i), tuning.splits) for i in range(2))
+    pl.loop(begin, jnp.minimum(begin + tuning.stages, end))(lambda batch: context.fetch(batch, batch - begin))
+
+    def step(batch: Array, running: _Softmax) -> _Softmax:
+        stage = lax.rem(batch - begin, tuning.stages)
+        word = query * refs.mask.shape[2] + jnp.minimum(batch, context.scratch_batches - 1) * (KEYS // _WORD)
+        scratch_words = [lanes.gather(refs.mask, word + i) for i in range(KEYS // _WORD)]
+        plgpu.barrier_wait(arrived.at[stage])
+        context.clear_dead_values(batch, stage)
+        scores = context.mask(batch, _score(q, context.operands.at[stage, 0]), starts, scratch_words)
+        running = _accumulate(running, scores, context.operands.at[stage, 1], log2_scale)
+
+        @pl.when(batch + tuning.stages < end)
+        def _refill() -> None:
+            lanes.sync_block()  # every warp has finished with the buffer
+            context.fetch(batch + tuning.stages, stage)
+
+        return running
+
+    zeros = lanes.per_row(0, jnp.float32)
+    nothing = _Softmax(zeros + _LOWEST, zeros, [lanes.widen(zeros, SPAN)] * (head_dim // SPAN))
+    peak, total, sums = lax.fori_loop(begin, end, step, nothing)
+    total = jnp.where(total == 0, 1, total)
+    out = jnp.concatenate(sums, axis=1) * lanes.widen(1 / total, head_dim)
+
+    if tuning.splits == 1:
+        lanes.scatter_rows(out_ref, offsets, out.astype(out_ref.dtype), lanes.row_numbers() < live_rows)
+        return
+
+    def store(row: Array, parts: list[Array], log2_totals: list[Array]) -> None:
+        out_ref[pl.ds(locate(row)[1], head_dim)] = _merge(parts, log2_totals).astype(out_ref.dtype)
+
+    exchange = RowExchange(inbox[0], split)
+    exchange.send([out], peak * log2_scale + jnp.log2(total), live_rows)
+    exchange.receive(live_rows, store)
+
+
+def _pack(mask: Bool[Array, "B Q M"]) -> Int[Array, "B Q words"]:
+    bits = jnp.pad(mask, [(0, 0), (0, 0), (0, -mask.shape[2] % KEYS)]).reshape(*mask.shape[:2], -1, _WORD)
+    return (bits.astype(jnp.int32) << jnp.arange(_WORD, dtype=jnp.int32)).sum(-1, dtype=jnp.int32)
+
+
+def attend(
+    q: Float[Array, "B Q H D"],
+    k: Float[Array, "B M G D"],
+    v: Float[Array, "B M G D"],
+    mask: Bool[Array, "B Q M"],
+    cache: Float[Array, "L 2 pages P GD"],
+    layer: Int[Array, ""],
+    page_table: Int[Array, "B W"],
+    starts: Int[Array, "B Q"],
+    lengths: Int[Array, "B"],
+    scale: float,
+    tuning: Tuning | None = None,
+) -> Float[Array, "B Q H D"]:
+    requests, queries, heads, head_dim = q.shape
+    kv_heads = k.shape[2]
+    _, _, pages, page_size, width = cache.shape
+    rows = queries * heads // kv_heads
+    grid = (requests, kv_heads, pl.cdiv(rows, TILE_ROWS))
+    rows = min(rows, TILE_ROWS)
+    tuning = tuning or tuning_for(math.prod(grid), rows)
+
+    # A buffer one swizzle wide has the same bytes with and without wgmma's tiling. Copies take the plain view,
+    # as a tiled copy needs a multiple of 8 rows in its source.
+    ring = (tuning.stages, 2, head_dim // SPAN, KEYS, SPAN)
+    scratch: list[Any] = [
+        plgpu.RefUnion(
+            plgpu.SMEM(ring, q.dtype, transforms=lanes.WGMMA_OPERAND[1:]),
+            plgpu.SMEM(ring, q.dtype, transforms=lanes.WGMMA_OPERAND),
+        ),
+        plgpu.Barrier(num_arrivals=2 * ring[2] * pl.cdiv(KEYS, page_size), num_barriers=tuning.stages),
+    ]
+    if tuning.splits > 1:
+        scratch.append(plgpu.SMEM(RowExchange.inbox_shape(rows, head_dim, tuning.splits), jnp.float32))
+    out = plgpu.kernel(
+        functools.partial(_kernel, pages=pages, page_size=page_size, log2_scale=scale / math.log(2), tuning=tuning),
+        out_type=jax.ShapeDtypeStruct((q.size,), q.dtype),
+        scratch_types=scratch,
+        grid=grid,
+        grid_names=("request", "head", "tile"),
+        cluster=(tuning.splits,),
+        cluster_names=("split",),
+        compiler_params=lanes.compiler_params(approx_math=True),
+        kernel_name="tree_attention",
+    )(
+        q,
+        k.reshape(requests, -1, width),
+        v.reshape(requests, -1, width),
+        cache.reshape(-1, width),
+        _pack(mask),
+        page_table,
+        starts,
+        jnp.stack([starts.min(1), starts.max(1), lengths], axis=1),
+        layer.reshape(1),
+    )
+    return out.reshape(q.shape)

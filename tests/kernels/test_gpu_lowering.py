@@ -1,0 +1,51 @@
+"""The GPU kernels lower for CUDA on any machine, which catches layout and shared-memory errors."""
+
+import functools
+
+import jax
+import pytest
+
+from kernels_pallas.accept import choose, cutoffs, walk
+from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
+
+pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
+
+
+def array(dtype, *shape):
+    return jax.ShapeDtypeStruct(shape, dtype)
+
+
+def lowered(function, *args, **options):
+    traced = jax.jit(functools.partial(function, backend="gpu", **options)).trace(*args)
+    return traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+@pytest.mark.parametrize(
+    "batch, queries, scratch, heads, kv_heads, head_dim, page_size, dtype",
+    [
+        (1, 1, 1, 32, 8, 128, 64, "bfloat16"),
+        (32, 64, 64, 32, 8, 128, 64, "bfloat16"),
+        (2, 12, 200, 15, 5, 40, 16, "float16"),
+        (1, 128, 128, 2, 1, 256, 128, "bfloat16"),
+    ],
+)
+def test_tree_attention(batch, queries, scratch, heads, kv_heads, head_dim, page_size, dtype):
+    keys = array(dtype, batch, scratch, kv_heads, head_dim)
+    cache = array(dtype, *cache_shape(36, 6000, page_size, kv_heads, padded_head_dim("gpu", head_dim)))
+    integers = [array("int32", *shape) for shape in [(), (batch, 640), (batch, queries), (batch,)]]
+    q, mask = array(dtype, batch, queries, heads, head_dim), array("bool", batch, queries, scratch)
+    assert "mosaic_gpu" in lowered(tree_attention, q, keys, keys, mask, cache, *integers, scale=0.1)
+
+
+@pytest.mark.parametrize("rows, vocab", [(1, 259), (32, 151936)])
+def test_cutoffs_and_choose(rows, vocab):
+    logits, option = array("float32", rows, vocab), array("float32", rows)
+    text = lowered(cutoffs, logits, option, array("int32", rows), option, option)
+    assert "mosaic_gpu" in text
+    assert "stablehlo.while" not in text and "stablehlo.case" not in text, "these would wait for the host"
+    assert "mosaic_gpu" in lowered(choose, logits, option, option, array("int32", rows, 2))
+
+
+@pytest.mark.parametrize("nodes", [1, 100])
+def test_walk(nodes):
+    assert "mosaic_gpu" in lowered(walk, *[array("int32", 3, nodes)] * 3, array("int32", 3))
