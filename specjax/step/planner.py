@@ -26,7 +26,7 @@ def trim(tree: Tree, record: Float[Array, "B 2"], budget: int) -> Int[Array, "B"
     # In node-major order a stable sort lets roots and shallower nodes win ties, so each tree keeps a prefix.
     value = value.T.reshape(-1)
     best = jnp.argsort(value, descending=True, stable=True)[:budget]
-    return ((best % batch == jnp.arange(batch)[:, None]) & jnp.isfinite(value[best])).sum(1)
+    return jnp.zeros_like(tree.size).at[best % batch].add(jnp.isfinite(value[best]).astype(jnp.int32))
 
 
 def remember(record: Float[Array, "B 2"], tree: Tree, on_path: Bool[Array, "B N"]) -> Float[Array, "B 2"]:

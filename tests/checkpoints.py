@@ -1,0 +1,111 @@
+"""Small random checkpoints in published layouts. NumPy only, as scripts/reference_logits.py uses it too."""
+
+import json
+import zlib
+from pathlib import Path
+
+import numpy as np
+from safetensors.numpy import save_file
+
+HIDDEN, MLP, VOCAB, HEADS, KV_HEADS, HEAD = 32, 48, 97, 4, 2, 16
+BASE = {
+    "hidden_size": HIDDEN,
+    "intermediate_size": MLP,
+    "vocab_size": VOCAB,
+    "num_attention_heads": HEADS,
+    "num_key_value_heads": KV_HEADS,
+    "head_dim": HEAD,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 256,
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": False,
+}
+_LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+FAMILIES = {
+    "llama3-tied": {
+        "model_type": "llama",
+        "rope_theta": 5000.0,
+        "rope_scaling": {"rope_type": "llama3", **_LLAMA3},
+        "tie_word_embeddings": True,
+    },
+    "llama-biased-linear": {
+        "model_type": "llama",
+        "rope_parameters": {"rope_type": "linear", "factor": 3.0, "rope_theta": 300.0},
+        "attention_bias": True,
+        "mlp_bias": True,
+    },
+    "mistral-window": {"model_type": "mistral", "sliding_window": 8, "rope_theta": 10000.0},
+    "qwen2-late-window-yarn": {
+        "model_type": "qwen2",
+        "use_sliding_window": True,
+        "sliding_window": 6,
+        "max_window_layers": 1,
+        "rope_theta": 1000.0,
+        "rope_scaling": {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64},
+    },
+    "qwen3-yarn": {
+        "model_type": "qwen3",
+        "rope_parameters": {
+            "rope_type": "yarn",
+            "rope_theta": 1e4,
+            "factor": 2.0,
+            "original_max_position_embeddings": 128,
+            "beta_fast": 8,
+            "truncate": False,
+        },
+    },
+}
+PROMPT = np.random.RandomState(0).randint(VOCAB, size=21).tolist()
+
+
+def layer_shapes(name, inputs=HIDDEN, norms=("input_layernorm",), qk_norm=False, biased=()):
+    matrices = {
+        "self_attn.q_proj": (HEADS * HEAD, inputs),
+        "self_attn.k_proj": (KV_HEADS * HEAD, inputs),
+        "self_attn.v_proj": (KV_HEADS * HEAD, inputs),
+        "self_attn.o_proj": (HIDDEN, HEADS * HEAD),
+        "mlp.gate_proj": (MLP, HIDDEN),
+        "mlp.up_proj": (MLP, HIDDEN),
+        "mlp.down_proj": (HIDDEN, MLP),
+    }
+    shapes = {f"{name}.{key}.weight": shape for key, shape in matrices.items()}
+    shapes |= {f"{name}.{key}.bias": shape[:1] for key, shape in matrices.items() if key.endswith(tuple(biased))}
+    shapes |= {f"{name}.{norm}.weight": (HIDDEN,) for norm in (*norms, "post_attention_layernorm")}
+    return shapes | {f"{name}.self_attn.{x}_norm.weight": (HEAD,) for x in "qk" if qk_norm}
+
+
+def model_shapes(config):
+    family, vocab = config["model_type"], config["vocab_size"]
+    biased = ("q_proj", "k_proj", "v_proj") if family == "qwen2" else ("proj",) if config.get("mlp_bias") else ()
+    shapes = {"model.embed_tokens.weight": (vocab, HIDDEN), "model.norm.weight": (HIDDEN,)}
+    for i in range(config["num_hidden_layers"]):
+        shapes |= layer_shapes(f"model.layers.{i}", qk_norm=family == "qwen3", biased=biased)
+    return shapes if config["tie_word_embeddings"] else shapes | {"lm_head.weight": (vocab, HIDDEN)}
+
+
+def draw(shapes, seed=0):
+    """Each tensor depends on its name and the seed alone. The legacy generator's stream never changes."""
+    tensors = {}
+    for name, shape in shapes.items():
+        noise = np.random.RandomState(zlib.crc32(f"{seed}{name}".encode())).normal(size=shape)
+        is_gain = len(shape) == 1 and name.endswith(".weight")
+        tensors[name] = np.float32(1 + 0.3 * noise if is_gain else 1.5 * noise * shape[-1] ** -0.5)
+    return tensors
+
+
+def save(folder, config, tensors, shards=1):
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "config.json").write_text(json.dumps(config))
+    names = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
+    files = {name: names[i % shards] if shards > 1 else "model.safetensors" for i, name in enumerate(tensors)}
+    for file in set(files.values()):
+        save_file({name: tensors[name] for name in tensors if files[name] == file}, folder / file)
+    if shards > 1:
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"metadata": {}, "weight_map": files}))
+    return str(folder)
+
+
+def save_model(folder, seed=0, shards=1, **options):
+    config = {"model_type": "llama"} | BASE | options
+    return save(folder, config, draw(model_shapes(config), seed), shards)
