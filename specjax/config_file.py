@@ -1,5 +1,6 @@
 """Reads settings from YAML. A value is read as the same text would be after its flag."""
 
+import codecs
 import dataclasses
 import difflib
 from collections.abc import Mapping
@@ -41,15 +42,17 @@ def read_config(path: str, fields: Mapping[str, dataclasses.Field]) -> dict[str,
 def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
     # Nodes keep what loading would lose: repeated keys, line numbers, and that "010" was not meant as octal.
     try:
-        root = yaml.compose(Path(path).expanduser().read_bytes(), yaml.SafeLoader)
+        data = Path(path).expanduser().read_bytes()
+        text = data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        root = yaml.compose(text.replace("\N{NO-BREAK SPACE}", " "), yaml.SafeLoader)  # as pasted from a web page
     except OSError as error:
         raise ConfigError(f"cannot read {path}: {error.strerror}") from error
-    except yaml.reader.ReaderError as error:
-        raise ConfigError(f"{path} is not UTF-8 text: {error.reason} at position {error.position}") from error
+    except UnicodeDecodeError as error:
+        raise ConfigError(f"{path} is not UTF-8 text: {error.reason} at byte {error.start}") from error
     except (yaml.YAMLError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid YAML: {error}") from error
     if root is None:
-        return []
+        raise ConfigError(f"{path} is empty")
     if not isinstance(root, yaml.MappingNode):
         raise ConfigError(f"{path} must hold lines of the form 'setting: value'")
     return list(root.value)

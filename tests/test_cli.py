@@ -117,7 +117,7 @@ def test_a_refused_key_is_not_echoed(error_of):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_config_file_reads_as_its_flags_do(config, encoding):
     text = (
-        "version: 1\r\nmodel: m  # a comment\r\npage-size: 010\r\nmem_fraction_static: 5e-1\r\nrevision: 1234567\r\n"
+        "version: 1\r\nmodel: m  # a comment\r\npage-size:\xa0010\r\nmem_fraction_static: 5e-1\r\nrevision: 1234567\r\n"
         "incremental_streaming_output: Yes\r\ntp-size: 1\r\nenable-metrics: false\r\ncontext_length:\r\n"
     )
     flags = "m --page-size 10 --mem-fraction 0.5 --revision 1234567 --incremental-streaming-output"
@@ -148,6 +148,7 @@ def test_a_tool_keeps_its_own_flags_and_tolerates_the_servers_keys(config):
         ("port: [1]", "--port takes one value"),
         ("incremental_streaming_output: 2", "must be true or false"),
         ("speculative_config: {method: eagle}", "--speculative-config is not supported"),
+        ("# nothing", "is empty"),
         ("- a", "setting: value"),
         ("a: [", "not valid YAML"),
         (b"model: \xe9a", "not UTF-8"),
