@@ -56,6 +56,9 @@ environment() {
         if command -v flock >/dev/null; then flock 9; fi
         [[ -x $python && $(cat "$folder/installed" 2>/dev/null) == "$wanted" ]] && exit
         base=$(find_python) || exit
+        if [[ $1 == cuda || $1 == tpu ]] && ! python_at_least "$base" 12 >/dev/null; then
+            fail "the $1 kernels need a JAX that needs Python 3.12: install that Python, or uv, which fetches it"
+        fi
         echo "Installing specjax into $folder with $base" >&2
         # The stamp is written last and removed first, so an interrupted install is redone from nothing.
         rm -f "$folder/installed" && rm -rf "$folder" && cd "$root" || exit

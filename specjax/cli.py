@@ -7,7 +7,7 @@ import logging
 import re
 import sys
 from collections.abc import Callable
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar, overload
 
 from specjax import peer_flags
 from specjax.config_file import read_config
@@ -53,11 +53,13 @@ def build_parser(prog: str, description: str, settings_class: type[Settings] = S
     return parser
 
 
+@overload
+def parse_settings(parser: argparse.ArgumentParser, args: argparse.Namespace) -> Settings: ...
+@overload
+def parse_settings(parser: argparse.ArgumentParser, args: argparse.Namespace, settings_class: type[S]) -> S: ...
 def parse_settings(
-    parser: argparse.ArgumentParser,
-    args: argparse.Namespace,
-    settings_class: type[S] = Settings,  # type: ignore[assignment]
-) -> S:
+    parser: argparse.ArgumentParser, args: argparse.Namespace, settings_class: type[Settings] = Settings
+) -> Settings:
     """The settings that `args = parser.parse_args()` asks for: its flags, then its config file, then the defaults."""
     names = [field.name for field in dataclasses.fields(settings_class)]
     given = {name: value for name, value in vars(args).items() if value is not None}

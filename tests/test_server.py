@@ -14,10 +14,12 @@ import openai
 import pytest
 
 from specjax import Engine, cli
+from specjax.engine.request import Request
 from specjax.serve import listen
 from specjax.server.body import MAX_BYTES
 from specjax.server.listener import Listener
 from specjax.server.settings import ServerSettings
+from specjax.step.state import FAILED
 from tests.support import LLAMA, draft_path, expected
 
 DRAFT = draft_path("eagle3-safeailab")
@@ -389,6 +391,21 @@ def test_a_disconnect_aborts_running_and_waiting_requests(http, submitted, strea
     wait_until(lambda: all(request.finish_reason for request in submitted))
     assert [request.finish_reason["type"] for request in submitted] == ["abort"] * 6
     assert is_idle(http)
+
+
+def test_nan_logits_fail_only_their_own_call(http, monkeypatch):
+    commit = Request.commit
+
+    def poisoned(request, run, drafts=None):
+        commit(request, [FAILED] if request.id == "bad" and request.output else run, drafts)
+
+    monkeypatch.setattr(Request, "commit", poisoned)
+    response = http.post(GENERATE, json=ENDLESS | {"input_ids": [[5], [5]], "rid": ["good", "bad"]})
+    assert response.status_code == 500 and "NaN" in response.json()["error"]["message"]
+    *parts, last = events(http, GENERATE, **ENDLESS, rid="bad")
+    assert (len(parts[-1]["output_ids"]), last["error"]["code"]) == (1, 500)
+    assert post(http, GENERATE, input_ids=CASE["prompt_ids"], sampling_params=GREEDY)["text"] == CASE["text"]
+    wait_until(lambda: is_idle(http))
 
 
 def test_an_engine_failure_is_never_a_normal_finish(http, engine, submitted, monkeypatch):
