@@ -1,7 +1,7 @@
 """Tree attention for Hopper GPUs, in Mosaic GPU.
 
 A tile is 64 rows, each one query head of one query, that share a key/value head. A block of one warpgroup
-holds the tile's queries in registers and streams keys and values past them, 64 at a time: first the scratch
+holds the tile's queries and streams keys and values past them, 64 at a time: first the scratch
 keys, then the live pages. With few tiles, a cluster of blocks shares each context and merges its results.
 """
 
@@ -23,7 +23,7 @@ from kernels_pallas.tree_attention.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, 
 
 KEYS = 64  # taken at a time
 _WORD = 32  # keys in one word of a mask
-_MAX_HEAD_DIM = 256  # the queries and the sums of a larger head do not fit in registers
+_MAX_HEAD_DIM = 256  # the buffers of a larger head do not fit in shared memory
 _LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
 
 
@@ -35,7 +35,8 @@ class Tuning:
 
 def tuning_for(tiles: int, rows: int) -> Tuning:
     """Splits contexts until the blocks fill the card. `rows` is the number in use in a tile."""
-    largest = 16 if rows <= 16 else 8  # merging many rows in a large cluster costs more than the split saves
+    # Merging many rows in many large clusters costs more than the split saves.
+    largest = 16 if rows <= 16 else 8 if tiles <= 8 else 4 if tiles <= 16 else 2
     return Tuning(splits=min(largest, 2 ** int(math.log2(max(lanes.SMS / tiles, 1)))), stages=2)
 
 
@@ -48,8 +49,8 @@ def unsupported(dtype: np.dtype, head_dim: int, page_size: int) -> str | None:
         return f"the dtype must be bfloat16 or float16, not {dtype.name}"
     if head_dim > _MAX_HEAD_DIM:
         return f"the head size must be at most {_MAX_HEAD_DIM}, not {head_dim}"
-    if page_size not in (8, 16, 32) and page_size % KEYS:
-        return f"the page size must be 8, 16, 32 or a multiple of {KEYS}, not {page_size}"
+    if page_size not in (16, 32) and page_size % KEYS:
+        return f"the page size must be 16, 32 or a multiple of {KEYS}, not {page_size}"
     return None
 
 
@@ -151,10 +152,17 @@ def _low_bits(count: Int[Array, "*s"]) -> Int[Array, "*s"]:
     return jnp.where(count >= _WORD, -1, (1 << jnp.clip(count, 0, _WORD - 1)) - 1)
 
 
-def _score(q: Float[Array, "64 D"], keys: Ref) -> Float[Array, "64 64"]:
+def _place_queries(q: Float[Array, "64 D"], tile: Ref) -> None:
+    # They cannot stay in registers: ptxas 13.0 reuses those of a wgmma operand that a loop never changes.
+    for span in range(tile.shape[0]):
+        tile[span] = q[:, span * SPAN : (span + 1) * SPAN]
+    plgpu.commit_smem()
+
+
+def _score(queries: Ref, keys: Ref) -> Float[Array, "64 64"]:
     def multiply(scores: Ref) -> Array:
         for span in range(keys.shape[0]):
-            plgpu.wgmma(scores, q[:, span * SPAN : (span + 1) * SPAN], keys.at[span].transpose((1, 0)))
+            plgpu.wgmma(scores, queries.at[span], keys.at[span].transpose((1, 0)))
         return scores[...]
 
     return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, KEYS), jnp.float32))
@@ -184,7 +192,7 @@ def _merge(parts: list[Float[Array, "D"]], log2_totals: list[Float[Array, ""]]) 
 
 
 def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: Tuning) -> None:
-    refs, (out_ref, buffers, arrived, *inbox) = _Inputs(*args[:9]), args[9:]
+    refs, (out_ref, query_tile, buffers, arrived, *inbox) = _Inputs(*args[:9]), args[9:]
     requests, queries, heads, head_dim = refs.q.shape
     group = heads * head_dim // refs.k.shape[2]
     # The last tiles of a prefill chunk have the longest contexts, so they start first.
@@ -199,12 +207,11 @@ def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: T
         return query, (query * heads + head * group + lax.rem(first_row + row, group)) * head_dim
 
     query, offsets = locate(jnp.minimum(lanes.row_numbers(), live_rows - 1))
-    plgpu.griddepcontrol_launch_dependents()
-    plgpu.griddepcontrol_wait()
     context = _Context(refs, request, head, pages, page_size, (buffers, arrived))
     q, starts = lanes.gather_rows(refs.q, offsets, head_dim), lanes.gather(refs.starts, query)
     begin, end = (lax.div(context.batches * (split + i), tuning.splits) for i in range(2))
     pl.loop(begin, jnp.minimum(begin + tuning.stages, end))(lambda batch: context.fetch(batch, batch - begin))
+    _place_queries(q, query_tile)
 
     def step(batch: Array, running: _Softmax) -> _Softmax:
         stage = lax.rem(batch - begin, tuning.stages)
@@ -212,7 +219,7 @@ def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: T
         scratch_words = [lanes.gather(refs.mask, word + i) for i in range(KEYS // _WORD)]
         plgpu.barrier_wait(arrived.at[stage])
         context.clear_dead_values(batch, stage)
-        scores = context.mask(batch, _score(q, context.operands.at[stage, 0]), starts, scratch_words)
+        scores = context.mask(batch, _score(query_tile, context.operands.at[stage, 0]), starts, scratch_words)
         running = _accumulate(running, scores, context.operands.at[stage, 1], log2_scale)
 
         @pl.when(batch + tuning.stages < end)
@@ -232,12 +239,14 @@ def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: T
         lanes.scatter_rows(out_ref, offsets, out.astype(out_ref.dtype), lanes.row_numbers() < live_rows)
         return
 
-    def store(row: Array, parts: list[Array], log2_totals: list[Array]) -> None:
-        out_ref[pl.ds(locate(row)[1], head_dim)] = _merge(parts, log2_totals).astype(out_ref.dtype)
-
     exchange = RowExchange(inbox[0], split)
     exchange.send([out], peak * log2_scale + jnp.log2(total), live_rows)
-    exchange.receive(live_rows, store)
+
+    def store(turn: int, row: Array) -> None:
+        out_ref[pl.ds(locate(row)[1], head_dim)] = _merge(*exchange.parts(turn)).astype(out_ref.dtype)
+
+    for turn, row in enumerate(exchange.owned_rows()):
+        pl.when(row < live_rows)(functools.partial(store, turn, row))
 
 
 def _pack(mask: Bool[Array, "B Q M"]) -> Int[Array, "B Q words"]:
@@ -270,6 +279,7 @@ def attend(
     # as a tiled copy needs a multiple of 8 rows in its source.
     ring = (tuning.stages, 2, head_dim // SPAN, KEYS, SPAN)
     scratch: list[Any] = [
+        plgpu.SMEM((head_dim // SPAN, TILE_ROWS, SPAN), q.dtype, transforms=lanes.WGMMA_OPERAND),
         plgpu.RefUnion(
             plgpu.SMEM(ring, q.dtype, transforms=lanes.WGMMA_OPERAND[1:]),
             plgpu.SMEM(ring, q.dtype, transforms=lanes.WGMMA_OPERAND),

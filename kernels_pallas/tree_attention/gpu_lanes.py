@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -24,6 +23,7 @@ Ref = Any
 
 WARP = 32
 WARPGROUP = 128
+_WARPS = WARPGROUP // WARP
 SMS = 132  # streaming multiprocessors of an H100 SXM or H200
 TILE_ROWS = 64  # of one wgmma
 SPAN = 64  # 16-bit values in the 128 bytes that a swizzle covers
@@ -223,15 +223,13 @@ class RowExchange:
         scatter_rows(self.inbox, offsets, tile, row < rows, owners)
         (sync_cluster if self.blocks > 1 else sync_block)()
 
-    def receive(self, rows: Any, combine: Callable[[Array, list[Array], list[Array]], None]) -> None:
-        """Calls `combine(row, strips, notes)` in one warp for each row that this block owns."""
+    def owned_rows(self) -> list[Int[Array, ""]]:
+        """The row that this warp takes at each turn. The last ones may lie past those that were sent."""
         warp, _ = warp_and_lane()
-        warps = WARPGROUP // WARP
-        first = warp * self.blocks + self.block
+        return [(warp + first) * self.blocks + self.block for first in range(0, self.inbox.shape[0], _WARPS)]
 
-        def take(turn: Array, _: None) -> None:
-            parts = [self.inbox.at[warp + turn * warps, block] for block in range(self.blocks)]
-            strips = [load_strip(part.at[: self.width]) for part in parts]
-            combine(first + turn * warps * self.blocks, strips, [part[self.width] for part in parts])
-
-        jax.lax.fori_loop(0, ceil_div(jnp.maximum(rows - first, 0), warps * self.blocks), take, None)
+    def parts(self, turn: int) -> tuple[list[Float[Array, "width"]], list[Float[Array, ""]]]:
+        """Every block's strip and number for this warp's row of that turn."""
+        slot = warp_and_lane()[0] + turn * _WARPS
+        parts = [self.inbox.at[slot, block] for block in range(self.blocks)]
+        return [load_strip(part.at[: self.width]) for part in parts], [part[self.width] for part in parts]

@@ -41,6 +41,11 @@ CASES = {
     "head-64-group-3": Case((200, 31), 12, 12, heads=15, kv_heads=5, head_dim=64, page_size=32),
     "head-256": Case((140,), 6, 6, head_dim=256),
     "no-grouping": Case((260,), 3, 3, heads=2, page_size=128),
+    "many-requests": Case((0, 200, *range(3, 80, 5)), 3, 3, kv_heads=4, head_dim=64, window=70),
+    "group-7-wide-scratch": Case((330,), 10, 256, heads=7, kv_heads=1, head_dim=160),
+    "many-requests-head-128": Case((400, *range(3, 80, 10)), 20, 20, heads=16, kv_heads=4, page_size=32),
+    "long-head-256": Case((900, 5), 16, 16, heads=8, head_dim=256),
+    "float16": Case((37, 140), 3, 3, dtype="float16"),
     "page-1": Case((37, 140), 3, 3, page_size=1, dtype="float32"),
     "page-5": Case((37, 140), 3, 3, page_size=5, dtype="float32"),
     "float32": Case((37, 140), 3, 3, dtype="float32"),
@@ -88,7 +93,7 @@ def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
     args, expected = build(case, backend)
     options = {"scale": case.head_dim**-0.5, "backend": backend}
     if unsupported(backend, dtype=case.dtype, head_dim=case.head_dim, page_size=case.page_size):
-        assert case.dtype == "float32", "every backend runs the bfloat16 cases"
+        assert case.dtype != "bfloat16", "every backend runs the bfloat16 cases"
         with pytest.raises(ValueError, match="cannot run"):
             tree_attention(*args, **options)
         return
