@@ -84,7 +84,6 @@ def row_kernel(body: Callable[..., None], name: str, rows: int, warps: int, **op
     """A kernel with a block (or a cluster) for each row. `body` takes the row's number, then the references."""
 
     def kernel(*refs: Ref) -> None:
-        plgpu.griddepcontrol_wait()
         body(lax.axis_index("row"), *refs)
 
     return plgpu.kernel(

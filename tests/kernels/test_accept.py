@@ -40,7 +40,32 @@ def test_cutoffs_keep_what_sorting_keeps(shape, backend):
         np.testing.assert_array_equal(row >= low, kept_by_sorting(row, *setting), str(setting))
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+def test_cutoffs_keep_equal_logits_together(backend):
+    logits = np.float32(np.round(np.random.default_rng(4).normal(size=(6, 5003)) * 2))
+    logits[4:] = np.minimum(logits[4:], 0)  # the largest are zeros of both signs
+    rows = [(1, 7, 1, 0), (1, 0, 0.5, 0), (1, 900, 0.9, 0), (1, 2500, 1, 0), (1, 3, 1, 0), (1, 0, 0.1, 0)]
+    temperature, top_k, top_p, min_p = np.float32(rows).T
+    bound = cutoffs(logits, temperature, np.int32(top_k), top_p, min_p, backend=backend)
+    for row, low, setting in zip(logits, np.asarray(bound), rows, strict=True):
+        np.testing.assert_array_equal(row >= low, kept_by_sorting(row, *setting), str(setting))
+
+
+@pytest.mark.parametrize("rows, vocab, k", [(1, 5, 5), (3, 259, 1), (7, 32000, 16), (140, 151936, 4)])
+def test_the_gpu_top_k_is_a_stable_sort(rows, vocab, k, backend):
+    if backend != "gpu":
+        pytest.skip("only the GPU has this kernel")
+    from kernels_pallas.accept.gpu_top_k import top_k
+
+    scores = np.random.default_rng(5).standard_normal((rows, vocab), np.float32)
+    scores[::2] = np.round(scores[::2])
+    scores[-1, 2:] = -np.inf
+    values, indices = top_k(jnp.asarray(scores), k)
+    expected = np.argsort(-scores, axis=1, kind="stable")[:, :k]
+    np.testing.assert_array_equal(indices, expected)
+    np.testing.assert_array_equal(values, np.take_along_axis(scores, expected, 1))
+
+
+@pytest.mark.parametrize("shape", [*SHAPES, (512, 4500)])
 def test_choose_is_the_argmax_of_the_noisy_logits(shape, backend):
     rng = np.random.default_rng(2)
     rows, vocab = shape

@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from kernels_pallas.accept import choose, cutoffs, walk
+from kernels_pallas.linear import linear, project_qkv
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
 
 pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
@@ -49,3 +50,26 @@ def test_cutoffs_and_choose(rows, vocab):
 @pytest.mark.parametrize("nodes", [1, 100])
 def test_walk(nodes):
     assert "mosaic_gpu" in lowered(walk, *[array("int32", 3, nodes)] * 3, array("int32", 3))
+
+
+def test_top_k():
+    from kernels_pallas.accept.gpu_top_k import top_k
+
+    assert "mosaic_gpu" in lowered(lambda scores, backend: top_k(scores, 8), array("float32", 4, 32000))
+
+
+@pytest.mark.parametrize(
+    "rows, columns, gated, kernel",
+    [(1, 4096, False, True), (64, 24576, True, True), (65, 4096, False, False), (1, 259, False, False)],
+)
+def test_linear_takes_the_kernel_for_the_shapes_it_suits(rows, columns, gated, kernel):
+    def product(x, weight, gain, backend):
+        return linear(x, weight, gain=gain, gated=gated, backend=backend)
+
+    operands = [array("bfloat16", *shape) for shape in [(rows, 4096), (4096, columns), (4096,)]]
+    assert ("mosaic_gpu" in lowered(product, *operands)) == kernel
+
+
+def test_project_qkv():
+    operands = array("bfloat16", 5, 4096), array("bfloat16", 4096, 6144), array("float32", 2, 5, 64)
+    assert "mosaic_gpu" in lowered(project_qkv, *operands, heads=32)

@@ -1,0 +1,90 @@
+"""The public entries of the products: checks, and the choice between the GPU kernel and XLA.
+
+The kernel pays only while reading the weight is the whole cost. So the "gpu" backend takes it where
+`uses_kernel` holds, and XLA's product elsewhere. All other backends always take XLA's.
+"""
+
+import functools
+import importlib
+from types import ModuleType
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from kernels_pallas.backend import Backend
+from kernels_pallas.linear import reference
+
+
+def _gpu() -> ModuleType:
+    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
+    return importlib.import_module("kernels_pallas.linear.gpu")
+
+
+def uses_kernel(backend: Backend, x: Float[Array, "T inputs"], weight: Float[Array, "inputs columns"]) -> bool:
+    """True on "gpu" for 1 to 64 bfloat16 rows, with inputs a multiple of 64 and columns a multiple of 128."""
+    return backend == "gpu" and _gpu().suits(x, weight)
+
+
+def _check(x: Array, weight: Array, **others: tuple[Array | None, tuple[int, ...]]) -> None:
+    if x.ndim != 2 or weight.ndim != 2 or x.shape[1] != weight.shape[0] or x.dtype != weight.dtype:
+        raise ValueError(f"cannot multiply {x.dtype.name}{list(x.shape)} by {weight.dtype.name}{list(weight.shape)}")
+    for name, (array, shape) in others.items():
+        if array is not None and array.shape != shape:
+            raise ValueError(f"{name} has shape {array.shape}, not {shape}")
+
+
+@functools.partial(jax.jit, static_argnames=("eps", "gated", "dtype", "backend"))
+def linear(
+    x: Float[Array, "T inputs"],
+    weight: Float[Array, "inputs columns"],
+    *,
+    gain: Float[Array, "inputs"] | None = None,
+    eps: float = 1e-6,
+    bias: Float[Array, "columns"] | None = None,
+    gated: bool = False,
+    residual: Float[Array, "T outputs"] | None = None,
+    dtype: DTypeLike | None = None,
+    backend: Backend = "reference",
+) -> Float[Array, "T outputs"]:
+    """`residual + activation(rms_norm(x, gain, eps) @ weight + bias)`, in `dtype` or else that of x.
+
+    Each part is left out unless it is given. With `gated`, the columns are a gate and then as many values, and
+    the activation is `silu(gate) * values`. Sums are float32.
+    """
+    columns = weight.shape[-1]
+    outputs = (len(x), columns // 2 if gated else columns)
+    _check(x, weight, gain=(gain, x.shape[1:]), bias=(bias, (columns,)), residual=(residual, outputs))
+    implementation = _gpu() if uses_kernel(backend, x, weight) else reference
+    return implementation.linear(x, weight, gain, bias, residual, eps, gated, jnp.dtype(dtype or x.dtype))
+
+
+@functools.partial(jax.jit, static_argnames=("heads", "eps", "backend"))
+def project_qkv(
+    x: Float[Array, "T inputs"],
+    weight: Float[Array, "inputs columns"],
+    rope: Float[Array, "2 T half"],
+    *,
+    heads: int,
+    gain: Float[Array, "inputs"] | None = None,
+    eps: float = 1e-6,
+    bias: Float[Array, "columns"] | None = None,
+    head_gains: tuple[Float[Array, "D"], Float[Array, "D"]] | None = None,
+    backend: Backend = "reference",
+) -> tuple[Float[Array, "T H D"], Float[Array, "T G D"], Float[Array, "T G D"]]:
+    """Queries, keys and values from `linear`, whose columns hold them in that order.
+
+    Each query and key head gets an RMS norm with its one of `head_gains`, if given. Then its dimensions i and
+    i + D / 2 turn together by the cosines and sines in `rope`.
+    """
+    columns, head_dim = weight.shape[-1], 2 * rope.shape[-1]
+    q_gain, k_gain = head_gains or (None, None)
+    _check(x, weight, gain=(gain, x.shape[1:]), bias=(bias, (columns,)), rope=(rope, (2, len(x), head_dim // 2)))
+    _check(x, weight, q_gain=(q_gain, (head_dim,)), k_gain=(k_gain, (head_dim,)))
+    if columns <= heads * head_dim or (columns - heads * head_dim) % (2 * head_dim):
+        raise ValueError(f"{columns} columns are not {heads} query heads of {head_dim}, then keys and values")
+    if uses_kernel(backend, x, weight) and head_dim == _gpu().HEAD_DIM:
+        return _gpu().project_qkv(x, weight, rope, gain, bias, head_gains, heads, eps)
+    qkv = linear(x, weight, gain=gain, eps=eps, bias=bias, backend=backend)
+    return reference.split_heads(qkv, rope, head_gains, heads, eps)

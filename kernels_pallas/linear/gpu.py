@@ -1,0 +1,258 @@
+"""Products of few rows on Hopper GPUs, in Mosaic GPU. They take as long as it takes to read the weight.
+
+A cluster has a tile of columns, and each of its blocks a share of the inputs. A block streams its weights past
+the rows of x. Then the blocks exchange their sums, and one warp finishes each row of the tile.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxtyping import Array, Float
+
+from kernels_pallas.tree_attention import gpu_lanes as lanes
+from kernels_pallas.tree_attention.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
+
+HEAD_DIM = 128  # the head size that `project_qkv` takes: one tile
+_SHARED_BYTES = 220 * 1024  # for the large buffers, of the 227 KiB that a block may have
+_PADDING = 8  # after each row of x in shared memory, which puts successive rows in different banks
+
+
+@dataclass(frozen=True)
+class Tuning:
+    width: int  # columns of a tile
+    depth: int  # inputs taken in a step
+    splits: int  # blocks that share a tile: the size of a cluster
+    stages: int  # steps in shared memory or on their way there
+
+
+def tuning_for(rows: int, inputs: int, columns: int, widths: Sequence[int]) -> Tuning:
+    """Gives as many multiprocessors as it can one block each, since those with two would finish last.
+
+    Only the number of stages depends on `rows`, so a row's result is the same whatever rows come with it.
+    """
+    fitting = [
+        (columns // width * splits, -splits, width)
+        for width in widths
+        for splits in (1, 2, 4, 8)
+        if columns % width == 0 and inputs % (splits * SPAN) == 0 and columns // width * splits <= lanes.SMS
+    ]
+    # A weight too wide for that runs in waves of small blocks, which even out.
+    _, minus_splits, width = max(fitting, default=(0, -1, 128))
+    splits = -minus_splits
+    depth = 2 * SPAN if width == SPAN and inputs % (splits * 2 * SPAN) == 0 else SPAN
+    stage_bytes = 2 * (depth * width + _padded_rows(rows) * (depth + _PADDING))
+    free_bytes = _SHARED_BYTES - 4 * math.prod(RowExchange.inbox_shape(rows, width, splits))
+    return Tuning(width, depth, splits, stages=min(4 if width <= 128 else 3, free_bytes // stage_bytes))
+
+
+def _padded_rows(rows: int) -> int:
+    """Of x in shared memory. The unused rows of a wgmma repeat the last, and zeros there draw less power."""
+    return min(rows // 8 * 8 + 8, TILE_ROWS)
+
+
+def suits(x: Float[Array, "T inputs"], weight: Float[Array, "inputs columns"]) -> bool:
+    # The gain is applied before the division by the norm, which could overflow float16.
+    inputs, columns = weight.shape
+    return x.dtype == jnp.bfloat16 and 0 < len(x) <= TILE_ROWS and inputs % SPAN == 0 and columns % 128 == 0
+
+
+class _Operands(NamedTuple):
+    x: Any
+    weight: Any
+    gain: Any  # or None
+    bias: Any  # or None
+
+
+class _Stream:
+    """One block's share of the operands, and the ring of buffers it passes through."""
+
+    def __init__(self, refs: _Operands, ring: _Operands, arrived: Ref, columns: list[Array], tuning: Tuning):
+        self.refs, self.ring, self.arrived, self.columns, self.tuning = refs, ring, arrived, columns, tuning
+        self.steps = refs.x.shape[1] // tuning.splits
+        self.first = lax.axis_index("split") * self.steps
+        self.depth, self.width = ring.weight.shape[-2:]
+
+    def fetch(self, step: Array) -> None:
+        stage = lax.rem(step, self.tuning.stages)
+        arrived = self.arrived.at[stage]
+        inputs = pl.ds(pl.multiple_of((self.first + step) * self.depth, self.depth), self.depth)
+        for panel, column in enumerate(self.columns):
+            weights = self.refs.weight.at[inputs, pl.ds(column, self.width)]
+            plgpu.copy_gmem_to_smem(weights, self.ring.weight.at[stage, panel], arrived)
+        # TMA fills what lies outside x with zeros. The start is traced only to get past Pallas's bounds check.
+        rows, depth = (pl.ds(0 * step, size) for size in self.ring.x.shape[1:])
+        plgpu.copy_gmem_to_smem(self.refs.x.at[rows, self.first + step, depth], self.ring.x.at[stage], arrived)
+        if self.refs.gain is not None:
+            plgpu.copy_gmem_to_smem(self.refs.gain.at[inputs], self.ring.gain.at[stage], arrived)
+
+    def multiply(self) -> tuple[list[Float[Array, "64 width"]], Float[Array, "64"]]:
+        """This block's part of the products, and of the sums of squares of x."""
+        offsets = jnp.minimum(lanes.row_numbers(), self.ring.x.shape[1] - 1) * self.ring.x.shape[2]
+        stages = self.tuning.stages
+
+        def step(sums: tuple[Ref, ...], index: Array, squares: Array) -> Array:
+            stage = lax.rem(index, stages)
+            plgpu.barrier_wait(self.arrived.at[stage])
+            scaled = x = lanes.gather_rows(self.ring.x.at[stage], offsets, self.depth)
+            if self.refs.gain is not None:
+                scaled *= lanes.gather_rows(self.ring.gain.at[stage], lanes.per_row(0, jnp.int32), self.depth)
+            for panel, out in enumerate(sums):
+                plgpu.wgmma(out, scaled, self.ring.weight.at[stage, panel])
+            if self.refs.gain is not None:
+                squares += jnp.square(x.astype(jnp.float32)).sum(1)
+            plgpu.wgmma_wait(0)
+
+            @pl.when(index + stages < self.steps)
+            def _refill() -> None:
+                lanes.sync_block()  # every warp has finished with the buffers
+                self.fetch(index + stages)
+
+            return squares
+
+        def run(*sums: Ref) -> tuple[list[Array], Array]:
+            squares = lax.fori_loop(0, self.steps, functools.partial(step, sums), lanes.per_row(0, jnp.float32))
+            return [out[...] for out in sums], squares
+
+        return pl.run_scoped(run, *(plgpu.ACC((TILE_ROWS, self.width), jnp.float32) for _ in self.columns))
+
+
+def _product(
+    name: str,
+    operands: _Operands,
+    eps: float,
+    panels: int,
+    widths: Sequence[int],
+    epilogue: Callable[..., Callable[[list[Array]], None]],
+    extras: Any,
+    out_type: tuple[jax.ShapeDtypeStruct, ...],
+) -> tuple[Array, ...]:
+    """Runs the product, and has a warp finish each row of each tile.
+
+    The weight's columns are cut into equal `panels`, and a tile, one of `widths` wide, has a strip of each.
+    `epilogue(row, columns, extras, *outputs)` is called before the product, so that what it loads arrives
+    meanwhile. It returns the function that takes the row's strips.
+    """
+    x, weight, gain, bias = operands
+    (rows, inputs), columns = x.shape, weight.shape[1]
+    tuning = tuning_for(rows, inputs, columns, widths)
+    width, depth, stages = tuning.width // panels, tuning.depth, tuning.stages
+    operands = _Operands(x.reshape(rows, -1, depth), weight, None if gain is None else gain.astype(x.dtype), bias)
+    arrays, structure = jax.tree.flatten((operands, extras))
+
+    def kernel(*args: Ref) -> None:
+        refs, extra_refs = jax.tree.unflatten(structure, args[: len(arrays)])
+        *outputs, x_ring, weight_ring, gain_ring, arrived, inbox = args[len(arrays) :]
+        starts = [lax.axis_index("tile") * width + panel * columns // panels for panel in range(panels)]
+        starts = [pl.multiple_of(start, width) for start in starts]
+        stream = _Stream(refs, _Operands(x_ring, weight_ring, gain_ring, None), arrived, starts, tuning)
+        exchange = RowExchange(inbox, lax.axis_index("split"))
+        pl.loop(0, min(stages, stream.steps))(stream.fetch)
+        owned = exchange.owned_rows()
+        place = pl.ds(starts[0], width)
+        finishers = [epilogue(jnp.minimum(row, rows - 1), place, extra_refs, *outputs) for row in owned]
+        biases = [0 if bias is None else load_strip(refs.bias.at[pl.ds(start, width)]) for start in starts]
+        exchange.send(*stream.multiply(), rows)
+
+        def combine(turn: int) -> None:
+            total, squares = (functools.reduce(jnp.add, parts) for parts in exchange.parts(turn))
+            if gain is not None:
+                total *= lax.rsqrt(squares * (1 / inputs) + eps)
+            finishers[turn]([total[i * width : (i + 1) * width] + biases[i] for i in range(panels)])
+
+        for turn, row in enumerate(owned):
+            pl.when(row < rows)(functools.partial(combine, turn))
+
+    return plgpu.kernel(
+        kernel,
+        out_type=out_type,
+        scratch_types=[
+            plgpu.SMEM((stages, _padded_rows(rows), depth + _PADDING), x.dtype),
+            plgpu.SMEM((stages, panels, depth, width), x.dtype, transforms=lanes.WGMMA_OPERAND),
+            plgpu.SMEM((stages, depth), x.dtype),
+            plgpu.Barrier(num_arrivals=panels + 1 + (gain is not None), num_barriers=stages),
+            plgpu.SMEM(RowExchange.inbox_shape(rows, tuning.width, tuning.splits), jnp.float32),
+        ],
+        grid=(columns // tuning.width,),
+        grid_names=("tile",),
+        cluster=(tuning.splits,),
+        cluster_names=("split",),
+        compiler_params=lanes.compiler_params(approx_math=True),
+        kernel_name=name,
+    )(*arrays)
+
+
+def linear(
+    x: Float[Array, "T inputs"],
+    weight: Float[Array, "inputs columns"],
+    gain: Float[Array, "inputs"] | None,
+    bias: Float[Array, "columns"] | None,
+    residual: Float[Array, "T outputs"] | None,
+    eps: float,
+    gated: bool,
+    dtype: np.dtype,
+) -> Float[Array, "T outputs"]:
+    def epilogue(row: Array, columns: pl.Slice, residual: Ref, out: Ref) -> Callable[[list[Array]], None]:
+        added = 0 if residual is None else load_strip(residual.at[row, columns])
+
+        def finish(strips: list[Array]) -> None:
+            y = strips[0] * strips[1] / (1 + jnp.exp(-strips[0])) if gated else strips[0]
+            out[row, columns] = (y + added).astype(dtype)
+
+        return finish
+
+    # One wgmma has at most 256 columns, and the registers hold the sums of 384.
+    panels, widths = (2, (128, 256, 384)) if gated else (1, (64, 128, 256))
+    out_type = jax.ShapeDtypeStruct((len(x), weight.shape[1] // panels), dtype)
+    name = "gated_linear" if gated else "linear"
+    return _product(name, _Operands(x, weight, gain, bias), eps, panels, widths, epilogue, residual, (out_type,))[0]
+
+
+def project_qkv(
+    x: Float[Array, "T inputs"],
+    weight: Float[Array, "inputs columns"],
+    rope: Float[Array, "2 T half"],
+    gain: Float[Array, "inputs"] | None,
+    bias: Float[Array, "columns"] | None,
+    head_gains: tuple[Float[Array, "D"], Float[Array, "D"]] | None,
+    heads: int,
+    eps: float,
+) -> tuple[Array, ...]:
+    kv_heads = (weight.shape[1] // HEAD_DIM - heads) // 2
+    counts = (heads, kv_heads, kv_heads)
+
+    def epilogue(row: Array, columns: pl.Slice, extras: Any, *outputs: Ref) -> Callable[[list[Array]], None]:
+        rope, gains = extras
+        head = lax.div(columns.start, HEAD_DIM)
+        cos, sin = (load_strip(rope.at[i, row]) for i in range(2))
+        head_gain = jnp.where(head < heads, load_strip(gains[0]), load_strip(gains[1])) if gains else None
+
+        def finish(strips: list[Array]) -> None:
+            (y,) = strips
+            if head_gain is not None:
+                y *= head_gain * lax.rsqrt(jnp.square(y).sum() * (1 / HEAD_DIM) + eps)
+            first, second = y[: HEAD_DIM // 2], y[HEAD_DIM // 2 :]
+            turned = jnp.concatenate([first * cos - second * sin, second * cos + first * sin])
+            for kind, (out, value) in enumerate(zip(outputs, (turned, turned, *strips), strict=True)):
+                _store_head(out, row, head - sum(counts[:kind]), value)
+
+        return finish
+
+    out_type = tuple(jax.ShapeDtypeStruct((len(x), count, HEAD_DIM), x.dtype) for count in counts)
+    return _product(
+        "project_qkv", _Operands(x, weight, gain, bias), eps, 1, (HEAD_DIM,), epilogue, (rope, head_gains), out_type
+    )
+
+
+def _store_head(out: Ref, row: Array, head: Array, value: Float[Array, "D"]) -> None:
+    @pl.when((head >= 0) & (head < out.shape[1]))
+    def _store() -> None:
+        out[row, head] = value.astype(out.dtype)

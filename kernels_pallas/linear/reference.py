@@ -1,0 +1,54 @@
+"""The products in plain XLA. It defines the results, and runs on any device."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+
+def _normalise(x: Float[Array, "*s n"], gain: Float[Array, "n"] | None, eps: float) -> Float[Array, "*s n"]:
+    if gain is None:
+        return x
+    wide = x.astype(jnp.float32)
+    return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) * gain).astype(x.dtype)
+
+
+def linear(
+    x: Float[Array, "T inputs"],
+    weight: Float[Array, "inputs columns"],
+    gain: Float[Array, "inputs"] | None,
+    bias: Float[Array, "columns"] | None,
+    residual: Float[Array, "T outputs"] | None,
+    eps: float,
+    gated: bool,
+    dtype: np.dtype,
+) -> Float[Array, "T outputs"]:
+    # Accelerators would otherwise round float32 operands to fewer bits.
+    precision = "highest" if x.dtype == jnp.float32 else None
+    y = jnp.matmul(_normalise(x, gain, eps), weight, precision=precision, preferred_element_type=dtype)
+    y = y.astype(jnp.float32)
+    if bias is not None:
+        y += bias
+    if gated:
+        gate, up = jnp.split(y, 2, axis=1)
+        y = jax.nn.silu(gate) * up
+    return (y if residual is None else y + residual).astype(dtype)
+
+
+def split_heads(
+    qkv: Float[Array, "T columns"],
+    rope: Float[Array, "2 T half"],
+    head_gains: tuple[Float[Array, "D"], Float[Array, "D"]] | None,
+    heads: int,
+    eps: float,
+) -> tuple[Float[Array, "T H D"], Float[Array, "T G D"], Float[Array, "T G D"]]:
+    cos, sin = rope[:, :, None]
+
+    def turn(x: Array, gain: Array | None) -> Array:
+        first, second = jnp.split(_normalise(x.astype(jnp.float32), gain, eps), 2, axis=-1)
+        return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
+
+    q, kv = jnp.split(qkv.reshape(len(qkv), -1, 2 * rope.shape[2]), [heads], axis=1)
+    k, v = jnp.split(kv, 2, axis=1)
+    q_gain, k_gain = head_gains or (None, None)
+    return turn(q, q_gain), turn(k, k_gain), v
