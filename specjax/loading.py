@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 
+from kernels_pallas.backend import Backend, native_backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.ngram import Ngram
@@ -18,7 +19,7 @@ from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.models.hub import model_folder, read_json
-from specjax.models.weights import Checkpoint
+from specjax.models.weights import Checkpoint, RandomWeights, Weights
 from specjax.settings import Settings
 from specjax.step.state import Pair
 
@@ -47,6 +48,13 @@ def resolve_dtype(name: str) -> np.dtype:
     return jnp.dtype(name if name != "auto" else "float32" if jax.default_backend() == "cpu" else "bfloat16")
 
 
+def resolve_backend(kernels: str) -> tuple[Backend, str | None]:
+    """The kernels to run, and the reason if they are not Pallas's."""
+    if kernels == "interpret":
+        return "tpu_interpret", None
+    return ("reference", "as asked") if kernels == "reference" else native_backend(jax.devices()[0])
+
+
 def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:
     """The target and its drafter, for the jitted steps. Takes the same keywords as `Engine`."""
     return load_pair(Settings.from_dict({"model_path": model_path, **settings}), drafter)
@@ -63,9 +71,15 @@ def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool 
         draft_config = read_json(draft_folder / "config.json")
         _check_same_tokens(settings, draft_folder)
 
-    dtype = resolve_dtype(settings.dtype)
-    log.info("Loading %s in %s", path, dtype)
-    weights = Checkpoint(path, dtype, settings.revision, progress)
+    dtype, (backend, _) = resolve_dtype(settings.dtype), resolve_backend(settings.kernels)
+    log.info("Loading %s in %s%s", path, dtype, ", with RANDOM weights" * (settings.load_format == "dummy"))
+
+    def open_weights(path: str, revision: str | None) -> Weights:
+        if settings.load_format == "dummy":
+            return RandomWeights(path, dtype, backend)
+        return Checkpoint(path, dtype, backend, revision, progress)
+
+    weights = open_weights(path, settings.revision)
     target = Decoder(weights, config)
     weights.finish()
     if own is not None:
@@ -79,7 +93,7 @@ def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool 
     log.info("Loading %s", draft)
     drafter = load_drafter(
         draft_config,
-        Checkpoint(draft, dtype, settings.speculative_draft_model_revision, progress),
+        open_weights(draft, settings.speculative_draft_model_revision),
         target,
         algorithm=settings.speculative_algorithm,
         token_map=settings.speculative_token_map,

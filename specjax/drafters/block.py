@@ -67,7 +67,7 @@ class Markov(nnx.Module):
             gate, update, code = jnp.split(self.mix(jnp.concatenate([memory, previous, hidden], -1)), 3, -1)
             keep = jax.nn.sigmoid(gate)
             memory, code = keep * memory + (1 - keep) * jnp.tanh(update), jnp.tanh(code)
-        return memory, self.out(code, jnp.float32)
+        return memory, self.out(code, dtype=jnp.float32)
 
 
 class BlockDrafter(Drafter):
@@ -112,9 +112,9 @@ class BlockDrafter(Drafter):
 
     def observe(self, state: KVCache, run: Run) -> KVCache:
         view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
-        features = self.feature_norm(self.fc(view.pack(run.features)))
-        rope = self.stack.config.rope.table(view.positions)
-        kv = [block.attention.project(features, view, rope)[1] for block in self.stack.blocks]
+        features = self.fc(view.pack(run.features))
+        rope = self.stack.config.rope.table(view.pack(view.positions))
+        kv = [block.attention.project(features, self.feature_norm, view, rope)[1] for block in self.stack.blocks]
         real = view.positions < (run.starts + run.counts)[:, None]
         return self.stack.commit(state, kv, run.page_table, jnp.where(real, view.positions, -1))
 
@@ -166,6 +166,6 @@ class BlockDrafter(Drafter):
         if self.layout.confidence_with_markov:
             hidden = jnp.concatenate([hidden, self.markov.embed(chain.tokens[:, :-1])], -1)
         steps = hidden.shape[1]
-        odds = self.confidence(hidden, jnp.float32)[..., 0]
+        odds = self.confidence(hidden, dtype=jnp.float32)[..., 0]
         odds /= jnp.asarray(self.layout.confidence_temperatures[:steps] or 1.0)
         return Tree.chain(chain.tokens[:, 0], chain.tokens[:, 1:], jax.nn.log_sigmoid(odds), chain.logits)

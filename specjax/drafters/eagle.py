@@ -174,5 +174,5 @@ class Eagle(Drafter):
     def _read(self, done: Pass, view: View) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q Vd"]]:
         """The features that the rows hand to their children, and their logits."""
         raw = done.streams[-1]
-        normed = raw if self.norm is None else self.norm(raw)
-        return view.unpack(normed if self.layout.norm_output else raw), view.unpack(self.head(normed))
+        features = self.norm(raw) if self.layout.norm_output and self.norm is not None else raw
+        return view.unpack(features), view.unpack(self.head(raw, self.norm))

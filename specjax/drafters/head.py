@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from specjax.errors import ConfigError
 from specjax.models.decoder import Decoder
 from specjax.models.hub import download
-from specjax.models.layers import Embedding, Linear
+from specjax.models.layers import Embedding, Linear, RMSNorm
 from specjax.models.torch_file import TorchTensor, read_torch_file
 from specjax.models.weights import Weights
 
@@ -25,8 +25,8 @@ class Head(nnx.Module):
     def size(self) -> int:
         return self.linear.weight.shape[1]
 
-    def __call__(self, hidden: Float[Array, "*T hidden"]) -> Float[Array, "*T Vd"]:
-        return self.linear(hidden, jnp.float32)
+    def __call__(self, hidden: Float[Array, "*T hidden"], norm: RMSNorm | None = None) -> Float[Array, "*T Vd"]:
+        return self.linear(hidden, norm, dtype=jnp.float32)
 
     @classmethod
     def load(cls, weights: Weights, target: Decoder, hidden: int, size: int) -> "Head":
@@ -35,7 +35,7 @@ class Head(nnx.Module):
         weights.skip("t2d")  # a training mask, which d2t implies
         if "d2t" in weights or size != vocab:
             ids = jnp.arange(size) + weights.take("d2t", size)  # stored as offsets
-            check_ids(np.asarray(ids), vocab, f"{weights.source}: d2t")
+            check_ids(ids, vocab, f"{weights.source}: d2t")
         if "lm_head.weight" in weights or hidden != target.config.hidden_size:
             return cls(Linear.load(weights, {"lm_head": size}, hidden), ids)
         return cls(target.head) if ids is None else cls(target.head).restrict(ids)
@@ -43,8 +43,8 @@ class Head(nnx.Module):
     def restrict(self, ids: Int[Array, "Vd"]) -> "Head":
         if self.ids is not None and (np.asarray(self.ids) != np.arange(self.size)).any():
             raise ConfigError("speculative_token_map cannot be used: the draft has its own reduced vocabulary")
-        check_ids(np.asarray(ids), self.size, "speculative_token_map")
-        return Head(Linear(self.linear.weight[...][:, ids]), ids)
+        check_ids(ids, self.size, "speculative_token_map")
+        return Head(self.linear.columns(ids), ids)
 
 
 def load_embedding(weights: Weights, target: Decoder, hidden: int) -> Embedding:
@@ -54,7 +54,8 @@ def load_embedding(weights: Weights, target: Decoder, hidden: int) -> Embedding:
     return target.embed
 
 
-def check_ids(ids: np.ndarray, vocab: int, what: str) -> None:
+def check_ids(array: Int[Array, "Vd"], vocab: int, what: str) -> None:
+    ids = np.asarray(array)
     if ids.min() < 0 or ids.max() >= vocab:
         raise ConfigError(f"{what} gives ids from {ids.min()} to {ids.max()}, outside the vocabulary of {vocab}")
     if len(np.unique(ids)) < len(ids):

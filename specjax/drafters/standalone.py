@@ -12,7 +12,6 @@ from specjax.drafters.head import Head
 from specjax.drafters.tree import Shape, Tree
 from specjax.models.cache import KVCache, Pool
 from specjax.models.decoder import Decoder, Scratch
-from specjax.models.layers import Linear
 from specjax.models.view import View
 
 
@@ -35,7 +34,7 @@ class Standalone(Drafter):
         self.embed, self.stack, self.norm = model.embed, model.stack, model.norm
         # Models of one family pad their vocabulary differently: never propose an id that the target lacks.
         padded = model.config.vocab_size > target_vocab
-        self.head = Head(Linear(model.head.weight[...][:, :target_vocab]) if padded else model.head)
+        self.head = Head(model.head.columns(slice(target_vocab)) if padded else model.head)
 
     @property
     def ids(self) -> Int[Array, "Vd"] | None:
@@ -59,13 +58,13 @@ class Standalone(Drafter):
 
     def propose(self, state: StandaloneState, context: Context, shape: Shape) -> tuple[Tree, StandaloneState]:
         state, hidden = self._catch_up(state, context, shape)
-        logits = self.head(self.norm(hidden))
+        logits = self.head(hidden, self.norm)
         if self.mask_token is not None:
             return from_positions(context, shape, logits, self.ids), state
 
         def expand(scratch: Scratch, nodes: Frontier) -> tuple[Scratch, Candidates]:
             done = self.stack(self.embed(nodes.view.pack(nodes.tokens)), nodes.view, state.cache, scratch)
-            logits = nodes.view.unpack(self.head(self.norm(done.streams[-1])))
+            logits = nodes.view.unpack(self.head(done.streams[-1], self.norm))
             return done.scratch, context.rank(logits, nodes.depth + 1, shape.topk, self.ids)
 
         scratch = self.stack.empty_scratch(len(logits), (shape.steps - 1) * shape.topk)

@@ -1,6 +1,7 @@
 """Paged K/V: the state that attention layers own."""
 
 import dataclasses
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax
@@ -50,13 +51,14 @@ class KVCache:
 
     def write(
         self,
-        kv: Float[Array, "layers 2 B Q G D"],
+        layers: Sequence[tuple[Float[Array, "B Q G D"], Float[Array, "B Q G D"]]],
         page_table: Int[Array, "B W"],
         positions: Int[Array, "B Q"],
         first_layer: int | Int[Array, ""] = 0,
     ) -> "KVCache":
-        """Stores each token at its position in its request. A negative position stores nothing."""
+        """Stores the keys and values of consecutive layers at each token's position, unless that is negative."""
         pages = jnp.take_along_axis(page_table, positions // self.page_size, axis=1, mode="clip")
         rows = jnp.where(positions >= 0, pages * self.page_size + positions % self.page_size, -1)
-        kv = kv.reshape(*kv.shape[:2], -1, *kv.shape[4:])
+        kv = jnp.stack([x for keys_and_values in layers for x in keys_and_values])
+        kv = kv.reshape(len(layers), 2, -1, *kv.shape[3:])
         return dataclasses.replace(self, data=kernel.write_cache(self.data, kv, rows.reshape(-1), first_layer))

@@ -11,13 +11,13 @@ from jaxtyping import Array, Float, Int
 
 from specjax.models.cache import KVCache, Pool
 from specjax.models.config import ModelConfig
-from specjax.models.layers import Block, Embedding, Linear, RMSNorm
+from specjax.models.layers import KV, Block, Embedding, Linear, RMSNorm
 from specjax.models.view import View
 from specjax.models.weights import Weights
 
 FINAL = -1  # the tap after the final norm; tap j >= 0 is the residual stream entering layer j
 
-Scratch = Sequence[Float[Array, "2 B M G D"]]  # keys and values outside the cache, for each layer
+Scratch = Sequence[KV]  # keys and values outside the cache, for each layer
 
 
 class Pass(NamedTuple):
@@ -41,8 +41,8 @@ class Stack(nnx.Module):
         return KVCache.create(self.config, pool, self.dtype)
 
     def empty_scratch(self, batch: int, keys: int) -> Scratch:
-        shape = (2, batch, keys, self.config.kv_heads, self.config.head_dim)
-        return [jnp.zeros(shape, self.dtype) for _ in self.blocks]
+        shape = (batch, keys, self.config.kv_heads, self.config.head_dim)
+        return [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks]
 
     def __call__(
         self,
@@ -53,7 +53,7 @@ class Stack(nnx.Module):
         attended: Float[Array, "T inputs"] | None = None,
     ) -> Pass:
         """Runs the layers. The first one's attention reads `attended` in place of `x`, if given."""
-        rope = self.config.rope.table(view.positions)
+        rope = self.config.rope.table(view.pack(view.positions))
         streams, kvs = [x], []
         for layer, block in enumerate(self.blocks):
             source = x if layer or attended is None else attended
@@ -66,7 +66,7 @@ class Stack(nnx.Module):
         self, cache: KVCache, scratch: Scratch, page_table: Int[Array, "B W"], positions: Int[Array, "B Q"]
     ) -> KVCache:
         """Keeps the tokens of a pass that have a position of 0 or more: one write for all layers."""
-        return cache.write(jnp.stack(scratch), page_table, positions)
+        return cache.write(scratch, page_table, positions)
 
 
 class Decoder(nnx.Module):
@@ -80,21 +80,23 @@ class Decoder(nnx.Module):
         self.stack = Stack(config, blocks)
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
         # A tied head is a transposed copy: it costs the table's memory again, and streams faster.
-        tied = config.tied and "lm_head.weight" not in weights
-        self.head = Linear(self.embed.weight[...].T) if tied else Linear.load(weights, {"lm_head": vocab}, hidden)
+        if config.tied and "lm_head.weight" not in weights:
+            self.head = Linear(self.embed.weight[...].T, None, weights.backend)
+        else:
+            self.head = Linear.load(weights, {"lm_head": vocab}, hidden)
 
     def __call__(self, tokens: Int[Array, "B Q"], view: View, cache: KVCache, scratch: Scratch | None = None) -> Pass:
         return self.stack(self.embed(view.pack(tokens)), view, cache, scratch)
 
     @jax.jit
     def read(self, tokens: Int[Array, "T"]) -> Pass:
-        """One causal pass over a whole text, on the reference path and with nothing cached."""
+        """One causal pass over a whole text, with the reference attention and nothing cached."""
         nothing = jnp.zeros(1, jnp.int32)
         view = View.causal(nothing[None], nothing, None, len(tokens))
         return self(tokens[None], view, self.stack.init(Pool(slots=1, context_length=1, pages=1, page_size=1)))
 
     def logits(self, stream: Float[Array, "*T hidden"]) -> Float[Array, "*T V"]:
-        return self.head(self.norm(stream), jnp.float32)
+        return self.head(stream, self.norm, dtype=jnp.float32)
 
     def features(self, done: Pass, taps: Sequence[int]) -> Float[Array, "T features"]:
         """The tapped streams, side by side."""

@@ -1,5 +1,6 @@
 """Finds a model's files, in a folder or on the Hugging Face Hub."""
 
+import functools
 import json
 from pathlib import Path
 from typing import Any
@@ -14,11 +15,18 @@ _WEIGHTS = (["model*.safetensors"], ["pytorch_model*.bin"], ["*.safetensors"])  
 
 def download(repo: str, patterns: list[str], revision: str | None = None) -> Path:
     """The folder in the Hub's cache that holds the repository's top-level files of these patterns."""
+    return _download(repo, tuple(patterns), revision)
+
+
+@functools.cache  # one start needs the same folder several times, and should see one commit of it
+def _download(repo: str, patterns: tuple[str, ...], revision: str | None) -> Path:
     if repo.startswith((".", "/", "~")):
         raise ConfigError(f"{repo} is not a folder")
     try:
         return Path(
-            huggingface_hub.snapshot_download(repo, revision=revision, allow_patterns=patterns, ignore_patterns=["*/*"])
+            huggingface_hub.snapshot_download(
+                repo, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            )
         )
     except Exception as error:  # the Hub client raises its own errors and those of its HTTP library
         cause = " ".join(str(error).split())[:300]

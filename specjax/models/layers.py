@@ -1,46 +1,26 @@
-"""The layers that targets and drafters share. Activations are [T, width]: one row a token."""
+"""The layers that targets and drafters share. Activations are [T, width]: one row a token.
+
+A product takes the norm before it and the activation or residual after it, so that a GPU runs each as one kernel.
+"""
 
 import functools
 from collections.abc import Mapping
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from flax import nnx
-from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.backend import Backend
+from kernels_pallas.linear import linear, project_qkv
 from kernels_pallas.tree_attention import tree_attention
 from specjax.models.cache import KVCache
 from specjax.models.config import ModelConfig
-from specjax.models.rope import rotate
 from specjax.models.view import View
 from specjax.models.weights import Weights
 
-
-@jax.jit
-def _fuse(*matrices: Float[Array, "_ inputs"]) -> Float[Array, "inputs outputs"]:
-    return jnp.concatenate(matrices).T
-
-
-class Linear(nnx.Module):
-    """x @ weight + bias. The weight is kept [in, out], which GPUs stream faster than a checkpoint's order."""
-
-    def __init__(self, weight: Float[Array, "inputs outputs"], bias: Float[Array, "outputs"] | None = None):
-        self.weight = nnx.Param(weight)
-        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
-
-    @classmethod
-    def load(cls, weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> "Linear":
-        """Joins the named projections of one input into one matrix."""
-        weight = _fuse(*(weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()))
-        biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return cls(weight, jnp.concatenate(biases) if bias else None)
-
-    def __call__(self, x: Float[Array, "*T inputs"], dtype: DTypeLike | None = None) -> Float[Array, "*T outputs"]:
-        # Accelerators would otherwise round float32 operands to fewer bits.
-        precision = "highest" if x.dtype == jnp.float32 else None
-        y = jnp.matmul(x, self.weight[...], precision=precision, preferred_element_type=dtype)
-        return y if self.bias is None else y + self.bias[...]
+KV = tuple[Float[Array, "B M G D"], Float[Array, "B M G D"]]
 
 
 class Embedding(nnx.Module):
@@ -63,6 +43,41 @@ class RMSNorm(nnx.Module):
         return (wide * self.weight[...]).astype(x.dtype)
 
 
+@jax.jit
+def _fuse(*matrices: Float[Array, "_ inputs"]) -> Float[Array, "inputs outputs"]:
+    return jnp.concatenate(matrices).T
+
+
+class Linear(nnx.Module):
+    """x @ weight + bias. The weight is kept [in, out], which GPUs stream faster than a checkpoint's order."""
+
+    def __init__(self, weight: Float[Array, "inputs outputs"], bias: Float[Array, "outputs"] | None, backend: Backend):
+        self.weight = nnx.Param(weight)
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+        self.backend = backend
+
+    @classmethod
+    def load(cls, weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> "Linear":
+        """Joins the named projections of one input into one matrix."""
+        weight = _fuse(*(weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()))
+        biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
+        return cls(weight, jnp.concatenate(biases) if bias else None, weights.backend)
+
+    def columns(self, chosen: slice | Int[Array, "outputs"]) -> "Linear":
+        return Linear(self.weight[...][:, chosen], None if self.bias is None else self.bias[...][chosen], self.backend)
+
+    def operands(self, norm: RMSNorm | None) -> dict[str, Any]:
+        """Keywords for the ops of `kernels_pallas.linear`."""
+        own = {"weight": self.weight[...], "bias": None if self.bias is None else self.bias[...]}
+        return own | {"backend": self.backend} | ({} if norm is None else {"gain": norm.weight[...], "eps": norm.eps})
+
+    def __call__(
+        self, x: Float[Array, "*T inputs"], norm: RMSNorm | None = None, **options: Any
+    ) -> Float[Array, "*T outputs"]:
+        """The product of `norm(x)`. The options are `dtype`, `gated` and `residual`."""
+        return linear(x.reshape(-1, x.shape[-1]), **self.operands(norm), **options).reshape(*x.shape[:-1], -1)
+
+
 class MLP(nnx.Module):
     def __init__(self, weights: Weights, name: str, config: ModelConfig):
         hidden, inner = config.hidden_size, config.mlp_size
@@ -70,47 +85,33 @@ class MLP(nnx.Module):
         self.gate_up = Linear.load(weights, both, hidden, config.mlp_bias)
         self.down = Linear.load(weights, {f"{name}.down_proj": hidden}, inner, config.mlp_bias)
 
-    def __call__(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
-        gate, up = jnp.split(self.gate_up(x).astype(jnp.float32), 2, axis=-1)
-        return self.down((jax.nn.silu(gate) * up).astype(x.dtype))
+    def __call__(self, x: Float[Array, "T hidden"], norm: RMSNorm) -> Float[Array, "T hidden"]:
+        """x plus the MLP of its norm."""
+        return self.down(self.gate_up(x, norm, gated=True), residual=x)
 
 
 class Attention(nnx.Module):
     def __init__(self, weights: Weights, name: str, config: ModelConfig, inputs: int, window: int | None, causal: bool):
-        self.heads, self.head_dim, self.window, self.causal = config.heads, config.head_dim, window, causal
+        self.heads, self.eps, self.window, self.causal = config.heads, config.norm_eps, window, causal
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         sizes = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         self.qkv = Linear.load(weights, sizes, inputs, config.qkv_bias)
         self.out = Linear.load(weights, {f"{name}.o_proj": config.hidden_size}, queries, config.out_bias)
-        norm = functools.partial(RMSNorm, weights, width=config.head_dim, eps=config.norm_eps)
-        self.q_norm = nnx.data(norm(f"{name}.q_norm") if config.qk_norm else None)
-        self.k_norm = nnx.data(norm(f"{name}.k_norm") if config.qk_norm else None)
+        gains = (weights.take(f"{name}.{x}_norm.weight", config.head_dim) for x in "qk" if config.qk_norm)
+        self.head_gains = nnx.List([nnx.Param(gain) for gain in gains])
 
     def project(
-        self, x: Float[Array, "T inputs"], view: View, rope: Float[Array, "2 B Q half"]
-    ) -> tuple[Float[Array, "B Q H D"], Float[Array, "2 B Q G D"]]:
-        """The tokens' queries, and their keys and values."""
-        heads = view.unpack(self.qkv(x)).reshape(*view.positions.shape, -1, self.head_dim)
-        q, (k, v) = heads[:, :, : self.heads], jnp.split(heads[:, :, self.heads :], 2, axis=2)
-        if self.q_norm is not None and self.k_norm is not None:
-            q, k = self.q_norm(q), self.k_norm(k)
-        return rotate(q, rope), jnp.stack([rotate(k, rope), v])
+        self, x: Float[Array, "T inputs"], norm: RMSNorm | None, view: View, rope: Float[Array, "2 T half"]
+    ) -> tuple[Float[Array, "B Q H D"], KV]:
+        """The queries of `norm(x)`, and its keys and values."""
+        gains = tuple(gain[...] for gain in self.head_gains) or None
+        options = self.qkv.operands(norm) | {"eps": self.eps, "heads": self.heads, "head_gains": gains}
+        q, k, v = map(view.unpack, project_qkv(x, rope=rope, **options))
+        return q, (k, v)
 
     def __call__(
-        self,
-        x: Float[Array, "T inputs"],
-        view: View,
-        rope: Float[Array, "2 B Q half"],
-        cache: KVCache,
-        layer: Int[Array, ""],
-        scratch: Float[Array, "2 B M G D"] | None,
-    ) -> tuple[Float[Array, "T hidden"], Float[Array, "2 B M G D"], KVCache]:
-        q, kv = self.project(x, view, rope)
-        if view.stored is not None:
-            cache = cache.write(kv[None], view.page_table, jnp.where(view.stored, view.positions, -1), layer)
-        if scratch is not None:
-            kv = jax.lax.dynamic_update_slice_in_dim(scratch, kv, view.offset, axis=2)
-
+        self, q: Float[Array, "B Q H D"], kv: KV, view: View, cache: KVCache, layer: Int[Array, ""]
+    ) -> Float[Array, "T width"]:
         # A window follows positions, not places in the tree.
         starts = jnp.full_like(view.positions, view.first)
         if self.window is not None:
@@ -120,9 +121,9 @@ class Attention(nnx.Module):
             mask &= view.key_positions[:, None] <= view.positions[..., None]
         out = tree_attention(
             q, *kv, mask, cache.data, layer, view.page_table, starts, view.lengths,
-            scale=self.head_dim**-0.5, backend=cache.backend,
+            scale=q.shape[-1] ** -0.5, backend=cache.backend,
         )  # fmt: skip
-        return self.out(view.pack(out.reshape(*out.shape[:2], -1))), kv, cache
+        return view.pack(out.reshape(*out.shape[:2], -1))
 
 
 class Block(nnx.Module):
@@ -141,8 +142,7 @@ class Block(nnx.Module):
     ):
         norm = functools.partial(RMSNorm, weights, width=config.hidden_size, eps=config.norm_eps)
         self.input_norm = nnx.data(norm(f"{name}.{input_norm}") if input_norm else None)
-        inputs = inputs or config.hidden_size
-        self.attention = Attention(weights, f"{name}.self_attn", config, inputs, window, causal)
+        self.attention = Attention(weights, f"{name}.self_attn", config, inputs or config.hidden_size, window, causal)
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")
         self.mlp = MLP(weights, f"{name}.mlp", config)
 
@@ -153,13 +153,17 @@ class Block(nnx.Module):
         x: Float[Array, "T hidden"],
         attended: Float[Array, "T inputs"],
         view: View,
-        rope: Float[Array, "2 B Q half"],
+        rope: Float[Array, "2 T half"],
         cache: KVCache,
         layer: Int[Array, ""],
-        scratch: Float[Array, "2 B M G D"] | None,
-    ) -> tuple[Float[Array, "T hidden"], Float[Array, "2 B M G D"], KVCache]:
-        if self.input_norm is not None:
-            attended = self.input_norm(attended)
-        update, kv, cache = self.attention(attended, view, rope, cache, layer, scratch)
-        x += update
-        return x + self.mlp(self.mlp_norm(x)), kv, cache
+        scratch: KV | None,
+    ) -> tuple[Float[Array, "T hidden"], KV, KVCache]:
+        q, kv = self.attention.project(attended, self.input_norm, view, rope)
+        if view.stored is not None:
+            cache = cache.write([kv], view.page_table, jnp.where(view.stored, view.positions, -1), layer)
+        if scratch is not None:
+            kv = jax.tree.map(
+                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, view.offset, 1), scratch, kv
+            )
+        x = self.attention.out(self.attention(q, kv, view, cache, layer), residual=x)
+        return self.mlp(x, self.mlp_norm), kv, cache

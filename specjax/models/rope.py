@@ -47,7 +47,7 @@ class Rope:
         kept = kept.clip(0, 1)
         return cls(tuple(base * (kept + (1 - kept) / factor)), gain, reach)
 
-    def table(self, positions: Int[Array, "B Q"]) -> Float[Array, "2 B Q half"]:
+    def table(self, positions: Int[Array, "T"]) -> Float[Array, "2 T half"]:
         """The cosines and sines of these positions."""
         angles = positions[..., None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
         return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain
@@ -69,10 +69,3 @@ def _yarn(
     kept = 1 - (np.arange(head_dim // 2) - fast) / max(slow - fast, 1e-3)
     own, shared = options.get("mscale"), options.get("mscale_all_dim")
     return kept, options.get("attention_factor") or (gain(own) / gain(shared) if own and shared else gain(1))
-
-
-def rotate(x: Float[Array, "B Q heads D"], table: Float[Array, "2 B Q half"]) -> Float[Array, "B Q heads D"]:
-    """Turns dimension i together with i + D / 2."""
-    cos, sin = table[..., None, :]
-    first, second = jnp.split(x.astype(jnp.float32), 2, axis=-1)
-    return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)

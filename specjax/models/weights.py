@@ -13,6 +13,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
+from kernels_pallas.backend import Backend
 from specjax.errors import ConfigError
 from specjax.models.hub import weight_files
 from specjax.models.torch_file import TorchTensor, read_torch_file
@@ -23,7 +24,10 @@ Shape = tuple[int, ...]
 class Weights:
     """Named tensors. `shapes` lists those that exist, so that a loader can recognise a layout."""
 
-    def __init__(self, source: str, shapes: Mapping[str, Shape], dtype: DTypeLike) -> None:
+    def __init__(
+        self, source: str, shapes: Mapping[str, Shape], dtype: DTypeLike, backend: Backend = "reference"
+    ) -> None:
+        self.backend = backend  # for the products of the layers that are built from these
         self.source, self.shapes, self.dtype = source, dict(shapes), jnp.dtype(dtype)
 
     def __contains__(self, name: str) -> bool:
@@ -43,8 +47,8 @@ class Weights:
 class Checkpoint(Weights):
     """Safetensors or torch shards, read one tensor at a time. A leading `model.` is dropped from names."""
 
-    def __init__(self, path: str, dtype: DTypeLike, revision: str | None = None, progress: bool = False) -> None:
-        super().__init__(path, {}, dtype)
+    def __init__(self, path: str, dtype: DTypeLike, backend: Backend, revision: str | None, progress: bool) -> None:
+        super().__init__(path, {}, dtype, backend)
         self._unread: dict[str, tuple[str, Callable[[], np.ndarray]]] = {}
         for file in weight_files(path, revision):
             for stored, shape, read in _tensors(file):
@@ -86,6 +90,9 @@ class Checkpoint(Weights):
 
 class RandomWeights(Weights):
     """Any tensor asked for, drawn on the device from its name. For timing shapes without their checkpoints."""
+
+    def __init__(self, source: str, dtype: DTypeLike, backend: Backend) -> None:
+        super().__init__(source, {}, dtype, backend)
 
     def take(self, name: str, *shape: int) -> Array:
         if name == "d2t":

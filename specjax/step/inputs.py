@@ -6,7 +6,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from kernels_pallas.backend import Backend, native_backend
 from specjax.errors import RequestError
 from specjax.models.cache import Pool
 from specjax.sampling import Sampling, seed_words
@@ -26,7 +25,6 @@ def start(
     seed: int | Sequence[int] = 0,
     chunk_size: int = 64,
     page_size: int = 16,
-    backend: Backend | None = None,
 ) -> tuple[State, Batch, list[Chunk]]:
     """An empty state, the batch, and the chunks to give `prefill` in order. Row and slot i are prompt i's.
 
@@ -40,7 +38,7 @@ def start(
     lengths = np.array([len(prompt) for prompt in prompts])
     context = int(lengths.max()) + max_new_tokens
     width = -(-context // page_size)
-    pool = Pool(count, context, count * width, page_size, backend or native_backend(jax.devices()[0])[0])
+    pool = Pool(count, context, count * width, page_size, pair.target.head.backend)
 
     def each(value: float | Sequence[float], dtype: type) -> jax.Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (count,))
