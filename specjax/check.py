@@ -1,8 +1,8 @@
 """`python -m specjax.check`: is this pair lossless on this hardware, and is the draft the right one?
 
 It decodes with and without speculation. Rounding differs with a pass's shape, so the texts may part where two
-tokens all but tie. To tell that from a fault, every speculative token is scored again by one cache-free pass on
-the reference path: it must be the best token there, or within rounding of it.
+tokens all but tie. To tell that from a fault, every speculative token is scored again by one cache-free pass with
+the reference attention: it must be the best token there, or within rounding of it.
 """
 
 import dataclasses
@@ -99,8 +99,8 @@ def check(settings: Settings, prompts: Sequence[Prompt], max_new_tokens: int) ->
         plains = engine.generate(ids, params)
     verdicts = [
         {"prompt": prompts[i].place, "temperature": temperature}
-        | judge(engine.pair.target, *both, reply["output_ids"], plain["output_ids"])._asdict()
-        for (i, temperature), *both, reply, plain in zip(runs, ids, params, replies, plains, strict=True)
+        | judge(engine.pair.target, prompt, options, reply["output_ids"], plain["output_ids"])._asdict()
+        for (i, temperature), prompt, options, reply, plain in zip(runs, ids, params, replies, plains, strict=True)
     ]
     metas = [reply["meta_info"] for reply in replies]
     first = (workload.accepted_by_position(metas) or [0.0])[0]

@@ -22,7 +22,6 @@ RULES = (
     Rule("--node-rank=", "one host is used", 0),
     Rule("--dist-init-addr= --master-addr= --master-port=", "one host is used"),
     Rule("--enable-expert-parallel --enable-dp-attention", "one device is used"),
-    Rule("--load-format=", "the format is read from the files", "auto"),
     Rule("--kv-cache-dtype=", "the KV cache has the weights' dtype", "auto"),
     Rule("--quantization=", "weights are not quantised"),
     Rule("--speculative-draft-model-quantization=", "weights are not quantised", "unquant"),

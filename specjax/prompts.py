@@ -23,16 +23,21 @@ class Prompt:
 
 
 def read_prompts(path: Path) -> list[Prompt]:
-    """A `.txt` file has one prompt a line. Another is JSON if its name says so, or if it starts like JSON."""
+    """The file is JSON if its name says so or it starts like JSON records; else it has one prompt a line."""
     text, suffix = _read_text(path), path.suffix.lower()
     lines = [(f"{path}, line {n}", line.strip()) for n, line in enumerate(_NEWLINE.split(text), 1) if line.strip()]
-    if suffix in (".json", ".jsonl", ".ndjson") or (suffix != ".txt" and re.match(r'\s*(\[\s*)?\{\s*"', text)):
+    if suffix in (".json", ".jsonl", ".ndjson") or _starts_like_records(text, lines):
         prompts = [_from_record(record, place) for place, record in _records(path, text, lines)]
     else:
         prompts = [Prompt([{"role": "user", "content": line}], "all", place) for place, line in lines]
     if not prompts:
         raise ConfigError(f"{path} holds no prompts")
     return prompts
+
+
+def _starts_like_records(text: str, lines: list[tuple[str, str]]) -> bool:
+    first = lines[0][1] if lines else ""
+    return bool(re.match(r'\s*\[\s*\{\s*"', text) or re.fullmatch(r'\{\s*".*\}', first))
 
 
 def _read_text(path: Path) -> str:
@@ -63,8 +68,8 @@ def _records(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tu
     try:
         records = json.loads(text)
     except (ValueError, RecursionError) as error:
-        line = getattr(error, "lineno", 1)
-        raise ConfigError(f"{path}, line {line}: not valid JSON: {getattr(error, 'msg', error)}") from error
+        number = getattr(error, "lineno", 1)
+        raise ConfigError(f"{path}, line {number}: not valid JSON: {getattr(error, 'msg', error)}") from error
     yield from ((f"{path}, item {n}", record) for n, record in enumerate(records, 1))
 
 

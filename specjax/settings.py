@@ -57,6 +57,7 @@ class Settings(Checked):
         "auto", "of weights and caches; auto is float32 on a CPU, else bfloat16",
         choices=("auto", "bfloat16", "float16", "float32"),
     )  # fmt: skip
+    load_format: str = setting("auto", "dummy: random weights, for timing a config", choices=("auto", "dummy"))
     kernels: str = setting(
         "auto", "auto: Pallas where it runs; pallas: fail otherwise; interpret: the TPU kernels, on any machine",
         choices=("auto", "pallas", "reference", "interpret"),

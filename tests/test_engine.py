@@ -13,6 +13,8 @@ import pytest
 from flax import nnx
 
 from specjax import ConfigError, Drafter, Engine, EngineError, RequestError, Shape, Tree
+from specjax.engine.runner import Runner
+from tests.checkpoints import save_model
 from tests.support import EOS, LLAMA, QWEN, draft_path, expected, outputs_of, prompts_of
 
 K, CONTEXT = 7, 128
@@ -339,3 +341,28 @@ def test_a_bad_setting_fails_at_start(settings, message):
 def test_the_engine_imports_without_the_servers_packages():
     code = "import sys; sys.modules.update(fastapi=None, uvicorn=None, starlette=None, torch=None); import specjax"
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0
+
+
+def test_a_second_start_traces_nothing_unless_the_stored_trace_is_damaged(tmp_path, monkeypatch):
+    folder, traced, run = jax.config.values["jax_compilation_cache_dir"], [], Runner._run
+    monkeypatch.setattr(Runner, "_run", lambda self, key, *args: traced.append(key) or run(self, key, *args))
+    save_model(tmp_path / "model", num_hidden_layers=1)
+    settings = {"tokenizer_path": LLAMA, "max_running_requests": 1, "chunked_prefill_size": 8}
+
+    def start(**more):
+        traced.clear()
+        with Engine(tmp_path / "model", **settings, **more) as engine:
+            return len(traced), engine.generate([5, 6], greedy(max_new_tokens=9))["output_ids"]
+
+    jax.config.update("jax_compilation_cache_dir", str(tmp_path))
+    try:
+        (first, output), second = start(), start()
+        assert (first, second) == (2, (0, output))
+        file = next((tmp_path / "specjax-traces").iterdir())
+        file.write_bytes(file.read_bytes()[:-1])
+        assert start() == (1, output)
+        # The same shapes, but another constant in the program.
+        save_model(tmp_path / "model", num_hidden_layers=1, rope_theta=3.0)
+        assert start()[0] == 2
+    finally:
+        jax.config.update("jax_compilation_cache_dir", folder)

@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m specjax.bench step | accept | tuner | ragged`."""
+"""Benchmarks: `python -m specjax.bench step | accept | tuner | serve | ragged`."""

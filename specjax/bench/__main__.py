@@ -10,6 +10,7 @@ COMMANDS = {
     "step": "time engine rounds on random weights, beside the hardware's floor",
     "accept": "tokens a pass and speed against plain decoding, on your prompts",
     "tuner": "the tuner's throughput against plain decoding and every pinned shape",
+    "serve": "a server's start-up time, and its streams against the engine's own speed",
     "ragged": "drafts accepted under the planner and under equal trimming, at one budget",
 }
 

@@ -82,11 +82,9 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--top-k", type=int, default=-1)
     add("--no-plain", action="store_true", help="leave out the run with speculation off")
     add("--json", type=report.output_file, help="write the results here")
-    add("--plot", type=report.output_file, help="draw them in this .png, .svg or .pdf file")
+    add("--plot", type=report.plot_file, help="draw them in this .png, .svg or .pdf file")
     args = parser.parse_args(argv)
     settings = cli.parse_settings(parser, args)
-    if args.plot and args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise ConfigError(f"--plot {args.plot} must end in .png, .svg or .pdf")
     if args.prompts.resolve() in [path.resolve() for path in (args.json, args.plot) if path]:
         raise ConfigError(f"the results would overwrite {args.prompts}")
     settings = dataclasses.replace(settings, max_running_requests=settings.max_running_requests or 1)

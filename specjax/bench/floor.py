@@ -50,7 +50,8 @@ def measure_ceilings(dtype: np.dtype) -> Ceilings:
 def _weights(module: Any, rows: float, passes: int = 1) -> Work:
     """Reading a module's weights `passes` times, for `rows` tokens in all."""
     leaves = jax.tree.leaves(module)
-    return Work(passes * sum(leaf.nbytes for leaf in leaves), 2 * rows * sum(leaf.size for leaf in leaves))
+    size = sum(leaf.size for leaf in leaves)
+    return Work(passes * size * leaves[0].dtype.itemsize, 2 * rows * size)
 
 
 def _attention(stack: Stack, cached: float, pairs: float) -> Work:

@@ -30,6 +30,13 @@ def output_file(text: str) -> Path:
     return path
 
 
+def plot_file(text: str) -> Path:
+    """An argparse type."""
+    if not text.lower().endswith((".png", ".svg", ".pdf")):
+        raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
+    return output_file(text)
+
+
 def write_json(path: Path | None, value: Any) -> None:
     if path:
         path.write_text(json.dumps(value, indent=2) + "\n")

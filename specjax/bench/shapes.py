@@ -4,6 +4,7 @@ from typing import Any
 
 from jax.typing import DTypeLike
 
+from kernels_pallas.backend import Backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.ngram import Ngram
@@ -29,15 +30,21 @@ TARGETS: dict[str, dict[str, Any]] = {
 DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark")
 
 
-def random_target(shape: str, dtype: DTypeLike) -> Decoder:
-    return Decoder(RandomWeights(shape, {}, dtype), ModelConfig.from_dict(TARGETS[shape], shape))
+def random_target(shape: str, dtype: DTypeLike, backend: Backend) -> Decoder:
+    return Decoder(RandomWeights(shape, dtype, backend), ModelConfig.from_dict(TARGETS[shape], shape))
 
 
 def random_drafter(method: str, shape: str, target: Decoder) -> Drafter:
     """A drafter of the size that its authors publish for such a target."""
     if method in ("none", "ngram"):
         return Ngram() if method == "ngram" else Drafter()
-    base, vocab, layers = TARGETS[shape], target.config.vocab_size, target.config.layers
+    weights = RandomWeights(method, target.stack.dtype, target.head.backend)
+    return load_drafter(draft_config(method, shape), weights, target)
+
+
+def draft_config(method: str, shape: str) -> dict[str, Any]:
+    base = TARGETS[shape]
+    vocab, layers = base["vocab_size"], base["num_hidden_layers"]
     block = {
         "num_hidden_layers": 5,
         "mask_token_id": vocab - 1,
@@ -60,6 +67,4 @@ def random_drafter(method: str, shape: str, target: Decoder) -> Drafter:
             "confidence_head_with_markov": True,
         },
     }
-    # The block drafters share the target's head; EAGLE-3 has its own.
-    own = {"lm_head.weight": (min(vocab, 32000), target.config.hidden_size)} if method == "eagle3" else {}
-    return load_drafter(base | options[method], RandomWeights(method, own, target.stack.dtype), target)
+    return base | options[method]

@@ -60,6 +60,7 @@ class Case:
 
     def measure(self, ceilings: floor.Ceilings, profiled: bool) -> dict[str, Any]:
         row, core = self.row, Core(self.runner.warm_up())
+        once: Callable[[], None]
         if row.prefill:
             once, rounds = functools.partial(self._prefill, core), max(self.rounds // 10, 1)
             once()
@@ -157,7 +158,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     loading.prepare_jax()
     dtype = loading.resolve_dtype(args.dtype)
     ceilings = floor.measure_ceilings(dtype)
-    target = functools.cache(lambda shape: random_target(shape, dtype))
+    target = functools.cache(lambda shape: random_target(shape, dtype, loading.resolve_backend(args.kernels)[0]))
     pair = functools.cache(lambda shape, method: Pair(target(shape), random_drafter(method, shape, target(shape))))
     cases = [Case(row, pair(row.shape, row.drafter), args.rounds, args.kernels) for row in rows]
     for case in cases:

@@ -59,7 +59,7 @@ class Load:
 def _workload(args: argparse.Namespace) -> tuple[Pair, list[list[int]], list[int], float]:
     """The pair, its prompts and end ids, and the acceptance to assume of it."""
     if not args.model_path:
-        target = random_target(args.shape, loading.resolve_dtype("auto"))
+        target = random_target(args.shape, loading.resolve_dtype("auto"), loading.resolve_backend("auto")[0])
         prompts = np.random.default_rng(0).integers(target.config.vocab_size, size=(64, args.prompt_tokens)).tolist()
         return Pair(target, random_drafter(args.drafter, args.shape, target)), prompts, [], args.chance
     if not args.draft or not args.prompts:
@@ -84,6 +84,28 @@ def _plan(pair: Pair, batches: list[int], context: int) -> tuple[Plan, list[Prog
     return dataclasses.replace(plans[-1], pool=pool, prefills=plans[-1].prefills[-1:], decodes=decodes), menus
 
 
+def plot(path: Path, result: dict[str, Any]) -> None:
+    from matplotlib.figure import Figure  # slow to import, and needed only here
+
+    figure, rows = Figure(figsize=(7, 4.5), layout="constrained"), result["rows"]
+    axes, requests = figure.subplots(), [row["concurrency"] for row in rows]
+    lines = {
+        "good": "tuner, good drafter",
+        None: "best pinned shape",
+        "plain": "plain",
+        "useless": "tuner, useless one",
+    }
+    for (key, label), style in zip(lines.items(), ("o-", "x:", "s-", "+:"), strict=True):
+        speeds = [row["tokens_per_second"][key or row["best_pinned"]] / row["concurrency"] for row in rows]
+        axes.plot(requests, speeds, style, label=label)
+    axes.set(xscale="log", xlabel="concurrent requests", ylabel="tokens/s for each request", ylim=(0, None))
+    axes.set_xticks(requests, map(str, requests))
+    axes.minorticks_off()
+    axes.set_title(f"{result['device']}, {result['drafter']}\n{result['acceptance']}", fontsize=10)
+    axes.legend()
+    figure.savefig(path, dpi=110)
+
+
 def main(prog: str, description: str, argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog, description=description, allow_abbrev=False)
     add = parser.add_argument
@@ -98,6 +120,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--max-new-tokens", type=report.count, default=768, help="(default: 768)")
     add("--seconds", type=float, default=1.0, help=f"of decoding in each of a figure's {_TURNS} turns (default: 1)")
     add("--json", type=report.output_file, help="write the results here")
+    add("--plot", type=report.plot_file, help="draw speed against concurrency in this .png, .svg or .pdf file")
     args = parser.parse_args(argv)
     if not 0 <= args.chance <= 1 or not args.seconds > 0:
         parser.error("--chance must be from 0 to 1, and --seconds positive")
@@ -140,4 +163,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
         figures = (speeds["useless"] / speeds["plain"], best, speeds[best], speeds["good"] / speeds[best])
         table.append((row["concurrency"], speeds["plain"], *figures))
     report.print_table(("requests", "plain", "useless / plain", "best pinned", "its tokens/s", "good / best"), table)
-    report.write_json(args.json, {"device": report.device_name(), "acceptance": assumed, "rows": rows})
+    result = {"device": report.device_name(), "drafter": pair.drafter.name, "acceptance": assumed, "rows": rows}
+    report.write_json(args.json, result)
+    if args.plot:
+        plot(args.plot, result)

@@ -1,10 +1,10 @@
 """What the tools that run real prompts through a real pair have in common."""
 
 import contextlib
-import dataclasses
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from specjax.cli import engine_options
 from specjax.engine.encode import encode, encode_chat
 from specjax.engine.engine import Engine
 from specjax.engine.params import SamplingParams
@@ -17,8 +17,7 @@ def engine_keywords(settings: Settings, speculation: bool = True) -> dict[str, A
     """The settings as keywords of `Engine`, or the same with speculation off."""
     if not settings.speculative_draft_model_path and settings.speculative_algorithm in (None, "NONE"):
         raise ConfigError("there is no drafter: set speculative_draft_model_path or speculative_algorithm")
-    names = [field.name for field in dataclasses.fields(Settings)]
-    return {name: getattr(settings, name) for name in names if speculation or not name.startswith("speculative")}
+    return {k: v for k, v in engine_options(settings).items() if speculation or not k.startswith("speculative")}
 
 
 @contextlib.contextmanager

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import jax
 import psutil
 
-from kernels_pallas.backend import Backend, native_backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.tree import PLAIN, Shape
 from specjax.errors import ConfigError
+from specjax.loading import resolve_backend
 from specjax.models.cache import KVCache, Pool
 from specjax.settings import Settings
 from specjax.step.state import Pair, init_state
@@ -62,10 +62,10 @@ def make_plan(settings: Settings, pair: Pair) -> Plan:
     decodes = tuple(
         program
         for batch in _buckets(slots, cpu)
-        for program in ([Program.whole(batch, shapes[0])] if settings.pinned else _menu(batch, shapes, cpu))
+        for program in ([Program.whole(batch, shapes[0])] if settings.pinned else menu(batch, shapes, cpu))
     )
 
-    backend, reason = _backend(settings)
+    backend, reason = resolve_backend(settings.kernels)
     sketch = Pool(slots, context, 1, settings.page_size or (16 if cpu else 64), backend)
     tokens = max(program.batch * program.shape.nodes for program in decodes)
     pool = Pool(slots, context, _pages(settings, pair, sketch, tokens, chunk), sketch.page_size, backend)
@@ -97,24 +97,18 @@ def _shapes(settings: Settings, drafter: Drafter) -> tuple[Shape, ...]:
     return tuple(dict.fromkeys(Shape.chain(shape.steps) for shape in shapes)) if rejection else shapes
 
 
-def _menu(batch: int, shapes: tuple[Shape, ...], cpu: bool) -> list[Program]:
+def menu(batch: int, shapes: tuple[Shape, ...], cpu: bool) -> list[Program]:
     """The tuner's options for one batch size, from the widest down to plain decoding."""
     fitting = (Shape.chain(min(s.steps, 7)) if batch * s.nodes > _TREE_TOKENS else s for s in shapes)
-    menu: list[Program] = []
+    options: list[Program] = []
     longer: Shape | None = None
     for shape in dict.fromkeys(shape for shape in fitting if shape != PLAIN):
-        if longer and not cpu and menu[-1].budget <= _FREE_TOKENS:
+        if longer and not cpu and options[-1].budget <= _FREE_TOKENS:
             break
         # A longer chain, trimmed where its drafts are weak, beats a short one for everyone at the same budget.
-        menu.append(Program(batch, longer if longer and batch > 1 else shape, batch * shape.nodes))
+        options.append(Program(batch, longer if longer and batch > 1 else shape, batch * shape.nodes))
         longer = shape if shape.topk == 1 else None
-    return [*menu, Program.whole(batch, PLAIN)]
-
-
-def _backend(settings: Settings) -> tuple[Backend, str | None]:
-    if settings.kernels == "interpret":
-        return "tpu_interpret", None
-    return ("reference", "as asked") if settings.kernels == "reference" else native_backend(jax.devices()[0])
+    return [*options, Program.whole(batch, PLAIN)]
 
 
 def _describe_kernels(settings: Settings, pair: Pair, pool: Pool, reason: str | None) -> str:

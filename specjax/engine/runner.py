@@ -13,6 +13,7 @@ import numpy as np
 from jaxtyping import Array, Int
 from tqdm.auto import tqdm
 
+from specjax.engine import traces
 from specjax.engine.plan import Plan, Program
 from specjax.engine.scheduler import Seat, Tile
 from specjax.sampling import Sampling, seed_words
@@ -38,7 +39,9 @@ class Runner:
         self.plan, self._step = plan, step
         # Flattened once: walking the modules at every call would take longer than the launch.
         self.weights, self._structure = jax.tree.flatten(pair)
-        self.state: State = jax.jit(init_state, static_argnums=1)(pair, plan.pool)
+        self._state, self._state_structure = jax.tree.flatten(jax.jit(init_state, static_argnums=1)(pair, plan.pool))
+        ours = traces.describe(pair)
+        self._description = ours and f"{ours} {plan.pool} {plan.tile} {plan.rejection} {step.__name__}"
         self._columns = _TABLE + plan.pool.table_width
         self._rows = np.zeros((plan.pool.slots, self._columns), np.int32)
         self._described: dict[int, tuple[Seat, int]] = {}  # whom each slot's row describes, with how many pages
@@ -49,6 +52,7 @@ class Runner:
 
     def wait(self) -> None:
         self.programs = {key: future.result() for key, future in self._compiling.items()}
+        self._bar.close()
 
     def warm_up(self) -> Self:
         """Waits for the compiler, then runs and times every program. Nothing compiles after this."""
@@ -61,7 +65,7 @@ class Runner:
 
     def release(self) -> None:
         """Frees the caches now, whoever still refers to this object."""
-        for array in jax.tree.leaves(self.state):
+        for array in self._state:
             array.delete()
         self.weights = []
 
@@ -79,7 +83,7 @@ class Runner:
         return self._launch(program, rows)
 
     def _launch(self, key: Program | int, rows: np.ndarray) -> Int[Array, "B run"]:
-        self.state, result = self.programs[key](self.weights, self.state, rows)
+        self._state, result = self.programs[key](self.weights, self._state, rows)
         result.copy_to_host_async()
         return result
 
@@ -104,25 +108,29 @@ class Runner:
         return row
 
     def _run(
-        self, key: Program | int, weights: list[Array], state: State, rows: Int[Array, "B columns"]
-    ) -> tuple[State, Int[Array, "B run"]]:
+        self, key: Program | int, weights: list[Array], leaves: list[Array], rows: Int[Array, "B columns"]
+    ) -> tuple[list[Array], Int[Array, "B run"]]:
+        state = jax.tree.unflatten(self._state_structure, leaves)
         pair, batch = jax.tree.unflatten(self._structure, weights), _batch(rows, self.plan.pool.table_width)
         if isinstance(key, Program):
             state, done = self._step(pair, state, batch, key.shape, budget=key.budget, rejection=self.plan.rejection)
         else:
             starts, counts, final = rows[:, self._columns : self._columns + 3].T
             state, done = prefill(pair, state, Chunk(batch, rows[:, self._columns + 3 :], starts, counts, final > 0))
-        return state, jnp.concatenate([done.counts[:, None], done.tokens], 1)
+        return jax.tree.leaves(state), jnp.concatenate([done.counts[:, None], done.tokens], 1)
 
     def _compile(self) -> dict[Program | int, Future]:
         """Tracing holds the interpreter and compiling does not, so this thread traces while others compile."""
         keys: list[Program | int] = [*self.plan.prefills, *self.plan.decodes]
-        bar = tqdm(total=len(keys), desc="Compiling", disable=not self._progress)
+        self._bar = tqdm(total=len(keys), desc="Compiling", disable=not self._progress)
         pool, futures = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
         for key in keys:
-            function = jax.jit(functools.partial(self._run, key), donate_argnums=1)
-            futures[key] = pool.submit(function.lower(self.weights, self.state, self._padding(key)).compile)
-            futures[key].add_done_callback(lambda _: (bar.update(), bar.n == bar.total and bar.close()))
+            function: Callable[..., Any] = functools.partial(self._run, key)
+            args = (self.weights, self._state, self._padding(key))
+            if self._description:
+                function = traces.traced(function, args, f"{self._description} {key!r}")
+            futures[key] = pool.submit(jax.jit(function, donate_argnums=1).lower(*args).compile)
+            futures[key].add_done_callback(lambda _: self._bar.update())
         pool.shutdown(wait=False)
         return futures
 
@@ -134,7 +142,8 @@ class Runner:
         least = 1 if jax.default_backend() == "cpu" else 3
         while len(times) < least or (len(times) < 5 and sum(times) < 0.3):
             live, lengths = jax.device_put((np.ones(slots, bool), np.zeros(slots, np.int32)))
-            self.state = self.state._replace(live=live, lengths=lengths)
+            state = jax.tree.unflatten(self._state_structure, self._state)
+            self._state = jax.tree.leaves(state._replace(live=live, lengths=lengths))
             start = time.perf_counter()
             np.asarray(self._launch(key, rows))
             times.append(time.perf_counter() - start)

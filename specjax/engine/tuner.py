@@ -67,17 +67,13 @@ class Tuner:
             return options[0]
         speeds = {program: self.tokens(program, requests) / self._seconds(program) for program in options}
         best = self._best = max(options, key=lambda p: speeds[p] * (_MARGIN if p == self._best else 1))
-        others = [program for program in options if program != best and program.shape != PLAIN]
-        if self._probe and self._probe[0] not in others:
-            self._probe = []
-        if others and not self._probe:
-            # From plain, try the likeliest way back. Otherwise, whichever has gone untried the longest.
-            stalest = min(others, key=lambda p: self._own.get(p, (0, 0, -1))[2])
-            probe = max(others, key=speeds.__getitem__) if best.shape == PLAIN else stalest
-            loss = self._seconds(probe) * max(1 - speeds[probe] / speeds[best], 0.1)
-            if self._credit >= _PROBE_ROUNDS * loss:
-                self._credit -= _PROBE_ROUNDS * loss
-                self._probe = [probe] * _PROBE_ROUNDS
+        # The seconds that trying each other program would lose. Even a close one may be tried only so often.
+        losses = {p: _PROBE_ROUNDS * self._seconds(p) * max(1 - speeds[p] / speeds[best], 0.1) for p in options}
+        del losses[best]
+        if not self._probe or self._probe[0] not in losses:
+            probe = max(losses, key=lambda p: (self._rounds - self._own.get(p, (0, 0, 0))[2]) / losses[p])
+            self._probe = [probe] * _PROBE_ROUNDS if self._credit >= losses[probe] else []
+            self._credit -= losses[probe] if self._probe else 0
         return self._probe.pop() if self._probe else best
 
     def tokens(self, program: Program, requests: int) -> float:
@@ -95,12 +91,14 @@ class Tuner:
             before = np.interp(self.chance, _CHANCES, curve)
             mean = (before * self._weight + accepted) / (self._weight + requests)
             self.chance, self._weight = float(np.interp(mean, curve, _CHANCES)), self._weight + requests
-            total, rounds = self._evidence(program)
-            self._own[program] = (total + accepted, rounds + requests, self._rounds)
+        total, rounds = self._evidence(program)
+        self._own[program] = (total + accepted, rounds + requests, self._rounds)
 
         expected = self._seconds(program)
         self._streak, self._last = self._streak + 1 if program == self._last else 0, program
-        self._credit = min(self._credit + _PROBE_SHARE * seconds, 20 * expected)
+        self._credit = min(
+            self._credit + _PROBE_SHARE * seconds, 2 * _PROBE_ROUNDS * max(map(self._seconds, self.costs))
+        )
         if self._streak == 0:
             # Only a drafter that catches up is this slow, and the probe that made it do so pays.
             self._credit -= max(seconds - 2 * expected, 0) if program.shape != PLAIN else 0

@@ -1,0 +1,114 @@
+"""Times a server's start, cold and warm, and compares its streams over HTTP with the engine's own speed."""
+
+import argparse
+import contextlib
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import jax
+import tokenizers
+
+from specjax.bench import report
+from specjax.bench.shapes import DRAFTERS, TARGETS, draft_config
+from specjax.engine.engine import Engine
+from specjax.errors import EngineError
+
+_PROMPT = list(range(100, 164))
+
+
+def _write_models(folder: Path, shape: str, drafter: str) -> dict[str, Any]:
+    """Configs with no weights, and a tokenizer in which every id is a word. Returns the settings that load them."""
+    (folder / "config.json").write_text(json.dumps(TARGETS[shape]))
+    words = {f"w{i}": i for i in range(TARGETS[shape]["vocab_size"])}
+    tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
+    settings = {"model_path": str(folder), "load_format": "dummy"}
+    if drafter in ("none", "ngram"):
+        return settings | {"speculative_algorithm": drafter}
+    (folder / "draft").mkdir()
+    (folder / "draft" / "config.json").write_text(json.dumps(draft_config(drafter, shape)))
+    return settings | {"speculative_draft_model_path": str(folder / "draft")}
+
+
+@contextlib.contextmanager
+def _server(settings: dict[str, Any]) -> Iterator[tuple[str, float]]:
+    """A server on a free port of this machine: its URL, and the seconds until it was ready."""
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
+    start = time.perf_counter()
+    with subprocess.Popen(
+        [sys.executable, "-m", "specjax.serve", "--port=0", *flags], stdout=subprocess.PIPE
+    ) as server:
+        try:
+            url = re.search(rb"http://\S+:\d+", server.stdout.readline() if server.stdout else b"")
+            if not url:
+                raise EngineError("the server did not start; its message is above")
+            yield url[0].decode(), time.perf_counter() - start
+        finally:
+            server.kill()
+
+
+def _stream(url: str, tokens: int) -> int:
+    body = {"prompt": _PROMPT, "max_tokens": tokens, "temperature": 1, "ignore_eos": True, "stream": True}
+    data = json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
+    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/v1/completions", data) as events:
+        last = [json.loads(line[6:]) for line in events if line.startswith(b"data: {")][-1]
+    if "error" in last:
+        raise EngineError(last["error"]["message"])
+    return last["usage"]["completion_tokens"]
+
+
+def _speed(run: Callable[[int], int], tokens: int) -> float:
+    run(16)
+    start = time.perf_counter()
+    return run(tokens) / (time.perf_counter() - start)
+
+
+def main(prog: str, description: str, argv: list[str]) -> None:
+    parser = argparse.ArgumentParser(prog, description=description, allow_abbrev=False)
+    parser.add_argument("--shape", default="qwen3-8b", choices=TARGETS)
+    parser.add_argument("--drafter", default="dspark", choices=DRAFTERS)
+    parser.add_argument("--concurrency", type=report.count, nargs="+", default=[1, 32])
+    parser.add_argument("--max-new-tokens", type=report.count, default=512)
+    parser.add_argument("--json", type=report.output_file, help="write the results here")
+    args = parser.parse_args(argv)
+
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(max(args.concurrency)) as clients:
+        settings = _write_models(Path(folder), args.shape, args.drafter)
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"
+        os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
+        with _server(settings) as (_, cold):
+            print(f"Ready in {cold:.1f} s with an empty cache", flush=True)
+        with _server(settings) as (url, warm):
+            print(f"Ready in {warm:.1f} s with a warm cache", flush=True)
+
+            def stream(requests: int, tokens: int) -> int:
+                return sum(clients.map(_stream, [url] * requests, [tokens] * requests))
+
+            streamed = [_speed(functools.partial(stream, c), args.max_new_tokens) for c in args.concurrency]
+        jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
+        with Engine(**settings) as engine:
+
+            def generate(requests: int, tokens: int) -> int:
+                replies = engine.generate([_PROMPT] * requests, {"max_new_tokens": tokens, "ignore_eos": True})
+                return sum(len(reply["output_ids"]) for reply in replies)
+
+            direct = [_speed(functools.partial(generate, c), args.max_new_tokens) for c in args.concurrency]
+            info = engine.info()
+
+    rows = [(c, a, b, b / a) for c, a, b in zip(args.concurrency, direct, streamed, strict=True)]
+    print(f"{report.device_name()}, random weights, {info['max_total_tokens']} tokens of KV cache")
+    report.print_table(("requests", "engine tokens/s", "HTTP tokens/s", "share"), rows)
+    speeds = [dict(zip(("concurrency", "engine", "http"), row, strict=False)) for row in rows]
+    results = {"device": report.device_name(), "cold_seconds": cold, "warm_seconds": warm, "settings": info}
+    report.write_json(args.json, results | {"tokens_per_second": speeds})

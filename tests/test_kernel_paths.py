@@ -1,0 +1,83 @@
+"""Whole steps through the Pallas kernels: run where they can be, and else lowered or compiled for their hardware."""
+
+import functools
+
+import jax
+import pytest
+
+from kernels_pallas.backend import native_backend
+from specjax import Engine, Shape, decode_step, prefill, start
+from specjax.bench.shapes import TARGETS, random_drafter, random_target
+from specjax.check import check
+from specjax.prompts import Prompt
+from specjax.settings import Settings
+from specjax.step.state import Pair
+from tests.support import LLAMA, QWEN, draft_path, expected
+from tests.tpu_topology import compile_for, mosaic_kernels, tpu_mesh
+
+NATIVE, _ = native_backend(jax.devices()[0])
+TREE = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}
+
+
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+@pytest.mark.parametrize(
+    "target, draft, options",
+    [
+        (LLAMA, draft_path("eagle3-safeailab"), TREE),
+        (QWEN, draft_path("dspark-deepspec"), {"speculative_eagle_topk": 8, "page_size": 16}),
+        (QWEN, draft_path("dflash-speculators"), {"speculative_use_rejection_sampling": True}),
+        (QWEN, LLAMA, TREE),
+    ],
+    ids=["eagle3-tree", "dspark-tree", "dflash-rejection", "standalone-tree"],
+)
+def test_bfloat16_decoding_differs_from_plain_only_at_near_ties(target, draft, options):
+    options = options | {"kernels": "pallas", "dtype": "bfloat16", "chunked_prefill_size": 64}
+    settings = Settings(model_path=target, speculative_draft_model_path=draft, **options)
+    prompts = [Prompt([{"role": "user", "content": c["question"]}], "", "") for c in expected(target)["cases"]]
+    result = check(settings, prompts, max_new_tokens=96)
+    kinds = [request["kind"] for request in result["requests"]]
+    print({kind: kinds.count(kind) for kind in set(kinds)}, result["tokens_a_pass"])
+    assert result["settings"]["kernel_path"].startswith("Pallas")
+    assert result["lossless"], result["requests"]
+    assert kinds.count("same") > len(kinds) / 2
+    assert result["tokens_a_pass"] > 2.5
+
+
+@pytest.mark.skipif(NATIVE != "reference", reason="the real kernels run here")
+def test_the_engine_decodes_through_the_interpreted_tpu_kernels():
+    case = expected(draft_path("eagle3-safeailab"), "expected_tree.json")["cases"][0]
+    length = 1 + sum(round["accepted"] + 1 for round in case["rounds"][:3])
+    settings = TREE | {"context_length": 64, "max_running_requests": 1, "chunked_prefill_size": 32}
+    draft = draft_path("eagle3-safeailab")
+    with Engine(LLAMA, speculative_draft_model_path=draft, kernels="interpret", **settings) as engine:
+        reply = engine.generate(case["prompt_ids"], {"temperature": 0, "max_new_tokens": length})
+        assert engine.info()["kernel_path"] == "Pallas (TPU, interpreted)"
+    assert (reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) == (case["output_ids"][:length], 3)
+
+
+def abstract_step(backend, method, monkeypatch):
+    """Qwen3-8B's shape, cut to six layers, with a cache far larger than any scratch array."""
+    monkeypatch.setitem(TARGETS, "cut", TARGETS["qwen3-8b"] | {"num_hidden_layers": 6})
+
+    def build():
+        target = random_target("cut", "bfloat16", backend)
+        pair = Pair(target, random_drafter(method, "cut", target))
+        return pair, *start(pair, [[1] * 64] * 2, max_new_tokens=40000, page_size=64)
+
+    monkeypatch.setattr("specjax.drafters.head.check_ids", lambda *_: None)  # shapes have no values to check
+    return jax.eval_shape(build)
+
+
+def test_a_whole_round_compiles_for_v6e_with_the_cache_in_place(monkeypatch):
+    pair, state, batch, _ = abstract_step("tpu", "eagle3", monkeypatch)
+    step = functools.partial(decode_step, shape=Shape(5, 4, 16), budget=24)
+    compiled = compile_for(tpu_mesh(), step, pair, state, batch, donate_argnums=1)
+    memory, cache = compiled.memory_analysis(), state.cache.data.size * 2
+    assert {"tree_attention", "choose", "walk"} <= mosaic_kernels(compiled)
+    assert memory.alias_size_in_bytes > cache > 4 * memory.temp_size_in_bytes
+
+
+def test_whole_steps_lower_for_a_gpu(monkeypatch):
+    pair, state, batch, chunks = abstract_step("gpu", "dspark", monkeypatch)
+    for traced in (prefill.trace(pair, state, chunks[0]), decode_step.trace(pair, state, batch, Shape(7, 8, 32))):
+        assert "mosaic_gpu" in traced.lower(lowering_platforms=("cuda",)).as_text()
