@@ -1,0 +1,31 @@
+"""The Python examples in the docs run, with the tiny models in place of the real ones."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+from tests.support import LLAMA, QWEN
+
+ROOT = Path(__file__).parents[1]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", EXAMPLES, ids=range(len(EXAMPLES)))
+def test_example_runs(code, capsys):
+    for size, folder in (("360M", LLAMA), ("135M", QWEN)):
+        code = code.replace(f"HuggingFaceTB/SmolLM2-{size}-Instruct", folder)
+    exec(code, {"__name__": "example"})
+    assert capsys.readouterr().out.strip()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
