@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import difflib
+import io
 import logging
 import re
 import sys
@@ -98,6 +99,8 @@ def run(main: Callable[[], object]) -> None:
         logger.addHandler(logging.StreamHandler())
         logger.setLevel(logging.INFO)
         logger.propagate = False  # libraries add handlers to the root, which would repeat each line
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name from a user's file must not end a finished run
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         main()
     except SpecjaxError as error:

@@ -89,7 +89,7 @@ def _from_record(record: Any, place: str) -> Prompt:
     if not messages or not messages[-1]["content"].strip():
         raise ConfigError(f"{place}: there is no user turn with any text")
     category = record.get("category")
-    return Prompt(messages, "all" if category in (None, "") else str(category), place)
+    return Prompt(messages, ("" if category is None else str(category).strip()) or "all", place)
 
 
 def _message(turn: Any, place: str) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """`specjax.bench` and `specjax.check`, run as users run them. No speed is asserted."""
 
+import copy
 import json
 import shutil
 from pathlib import Path
@@ -62,11 +63,8 @@ def test_check_tells_a_near_tie_from_a_fault():
     assert check.judge(target, prompt, greedy, output, output).kind == "same"
     for ours, plain in ((other, other), (other, output), (output, other), (output, output[:4])):
         assert check.judge(target, prompt, greedy, ours, plain)[:2] == ("FAULT", 4)
-    # Give token 700 the head column of the right token.
-    head = target.head.weight[...]
-    tied = jax.tree.map(
-        lambda x: x.at[:, 700].set(x[:, output[4]]) if x is head or x.shape == head.shape else x, target
-    )
+    tied = copy.copy(target)  # in which token 700 has the right token's logit
+    tied.head = target.head.only(np.where(np.arange(768) == 700, output[4], np.arange(768)))
     assert check.judge(tied, prompt, greedy, other, output)[:2] == ("near tie", 4)
 
 

@@ -53,6 +53,20 @@ def choose(
     return _implementation(backend, "choose")(logits, temperature, cutoff, keys)
 
 
+@functools.partial(jax.jit, static_argnames=("k", "backend"))
+def top_k(
+    scores: Float[Array, "*rows V"], k: int, *, backend: Backend = "reference"
+) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+    """The k largest float32 scores in order, the lower index first among equals. Only the GPU has a kernel."""
+    if k == 1:
+        return scores.max(-1, keepdims=True), scores.argmax(-1, keepdims=True)
+    if backend == "gpu":
+        values, indices = _implementation(backend, "top_k")(scores.reshape(-1, scores.shape[-1]), k)
+    else:
+        values, indices = jax.lax.top_k(scores, k)
+    return values.reshape(*scores.shape[:-1], k), indices.reshape(*scores.shape[:-1], k)
+
+
 @functools.partial(jax.jit, static_argnames="backend")
 def walk(
     choices: Int[Array, "B N"],

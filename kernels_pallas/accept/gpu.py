@@ -11,14 +11,15 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.accept import gpu_scan as scan
 from kernels_pallas.accept.gpu_cutoffs import cutoffs
 from kernels_pallas.accept.gpu_scan import CHUNK, INT_MAX
+from kernels_pallas.accept.gpu_top_k import top_k
 from kernels_pallas.accept.noise import gumbel
-from kernels_pallas.tree_attention import gpu_lanes as lanes
-from kernels_pallas.tree_attention.gpu_lanes import WARP, Ref
+from kernels_pallas.gpu_lanes import WARP, Ref
 
-__all__ = ["choose", "cutoffs", "walk"]
+__all__ = ["choose", "cutoffs", "top_k", "walk"]
 
 _WARPS = 8  # in a block of `choose`
 _BLOCKS = 8 * lanes.SMS  # of that size, that the card holds at once

@@ -15,10 +15,10 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.accept import gpu_scan as scan
 from kernels_pallas.accept.gpu_scan import INT_MAX, ROW_WARPS, from_order, to_order
-from kernels_pallas.tree_attention import gpu_lanes as lanes
-from kernels_pallas.tree_attention.gpu_lanes import WARP, Ref
+from kernels_pallas.gpu_lanes import WARP, Ref
 
 _BITS = 2  # settled by one round
 _PIVOTS = 2**_BITS - 1

@@ -12,8 +12,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.tree_attention import gpu_lanes as lanes
-from kernels_pallas.tree_attention.gpu_lanes import WARP, WARPGROUP, Ref
+from kernels_pallas import gpu_lanes as lanes
+from kernels_pallas.gpu_lanes import WARP, WARPGROUP, Ref
 
 CHUNK = 8 * WARP  # eight loads a lane are in flight together
 ROW_WARPS = 32  # of a block that has a row to itself: the most that CUDA allows
@@ -86,14 +86,14 @@ def row_kernel(body: Callable[..., None], name: str, rows: int, warps: int, **op
     def kernel(*refs: Ref) -> None:
         body(lax.axis_index("row"), *refs)
 
-    return plgpu.kernel(
+    return lanes.kernel(
         kernel,
         grid=(rows,),
         grid_names=("row",),
         num_threads=pl.cdiv(warps * WARP, WARPGROUP),
         thread_name="warpgroup",
         # The noise has to match XLA's, so logarithms are not approximated.
-        compiler_params=lanes.compiler_params(approx_math=False),
+        approx_math=False,
         kernel_name=name,
         **options,
     )

@@ -10,10 +10,10 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.accept import gpu_scan as scan
 from kernels_pallas.accept.gpu_scan import INT_MAX, INT_MIN, ROW_WARPS
-from kernels_pallas.tree_attention import gpu_lanes as lanes
-from kernels_pallas.tree_attention.gpu_lanes import Ref
+from kernels_pallas.gpu_lanes import Ref
 
 
 def _kernel(row: Array, scores: Ref, values: Ref, indices: Ref, maxima: Ref) -> None:

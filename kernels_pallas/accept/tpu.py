@@ -87,9 +87,7 @@ def _flip(bits: Int[Array, "R 1"]) -> Int[Array, "R 1"]:
     return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
 
 
-def _bisect(
-    logits: Ref, weights: Ref, peak: Float[Array, "R 1"], needed: Float[Array, "R 1"]
-) -> Float[Array, "R 1"]:
+def _bisect(logits: Ref, weights: Ref, peak: Float[Array, "R 1"], needed: Float[Array, "R 1"]) -> Float[Array, "R 1"]:
     """The largest x up to `peak` for which the logits >= x weigh `needed`, or -inf: one sweep a bit of x."""
 
     def as_float(order: Array) -> Array:
@@ -110,9 +108,7 @@ def _bisect(
     return as_float(lax.fori_loop(0, 32, halve, (low, high))[0])
 
 
-def _cutoffs_kernel(
-    source: Ref, logits: Ref, settings: list[Ref], out: Ref, weights: Ref, *, vocab: int
-) -> None:
+def _cutoffs_kernel(source: Ref, logits: Ref, settings: list[Ref], out: Ref, weights: Ref, *, vocab: int) -> None:
     out[...] = jnp.full(out.shape, -jnp.inf)
 
     @pl.when(source[pl.program_id(0)] == pl.program_id(0))
@@ -154,9 +150,7 @@ def cutoffs(
     tile, width = _tile_shape(logits)
     # Greedy rows, and the rows that fill the last tile, get the settings that turn every filter off.
     settings = [
-        jnp.pad(
-            jnp.where(temperature > 0, x, off).astype(jnp.float32), (0, -rows % tile), constant_values=off
-        )
+        jnp.pad(jnp.where(temperature > 0, x, off).astype(jnp.float32), (0, -rows % tile), constant_values=off)
         for x, off in ((temperature, 1), (top_k, 0), (top_p, 1), (min_p, 0))
     ]
     active = ((settings[1] > 0) | (settings[2] < 1) | (settings[3] > 0)).reshape(-1, tile).any(1)

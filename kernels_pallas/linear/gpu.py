@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
-from kernels_pallas.tree_attention import gpu_lanes as lanes
-from kernels_pallas.tree_attention.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
+from kernels_pallas import gpu_lanes as lanes
+from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
 
 HEAD_DIM = 128  # the head size that `project_qkv` takes: one tile
 _SHARED_BYTES = 220 * 1024  # for the large buffers, of the 227 KiB that a block may have
@@ -171,7 +171,7 @@ def _product(
         for turn, row in enumerate(owned):
             pl.when(row < rows)(functools.partial(combine, turn))
 
-    return plgpu.kernel(
+    return lanes.kernel(
         kernel,
         out_type=out_type,
         scratch_types=[
@@ -185,7 +185,7 @@ def _product(
         grid_names=("tile",),
         cluster=(tuning.splits,),
         cluster_names=("split",),
-        compiler_params=lanes.compiler_params(approx_math=True),
+        approx_math=True,
         kernel_name=name,
     )(*arrays)
 

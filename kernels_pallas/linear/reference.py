@@ -1,5 +1,7 @@
 """The products in plain XLA. It defines the results, and runs on any device."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +15,19 @@ def _normalise(x: Float[Array, "*s n"], gain: Float[Array, "n"] | None, eps: flo
     return (wide * jax.lax.rsqrt(jnp.mean(wide * wide, axis=-1, keepdims=True) + eps) * gain).astype(x.dtype)
 
 
+def _product(x: Float[Array, "T inputs"], weight: Float[Array, "inputs columns"], dtype: np.dtype) -> Array:
+    # Accelerators would otherwise round float32 operands to fewer bits.
+    precision = "highest" if x.dtype == jnp.float32 else None
+    multiply = functools.partial(jnp.matmul, precision=precision, preferred_element_type=dtype)
+
+    def weight_first(x: Array, weight: Array) -> Array:
+        # XLA's CPU product repacks its right operand at every call, so that must be the small one. The weight
+        # should be the transpose of a stored [columns, inputs] array, and the barriers keep the order.
+        return jax.lax.optimization_barrier(multiply(weight.T, jax.lax.optimization_barrier(x.T))).T
+
+    return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=multiply)
+
+
 def linear(
     x: Float[Array, "T inputs"],
     weight: Float[Array, "inputs columns"],
@@ -23,10 +38,7 @@ def linear(
     gated: bool,
     dtype: np.dtype,
 ) -> Float[Array, "T outputs"]:
-    # Accelerators would otherwise round float32 operands to fewer bits.
-    precision = "highest" if x.dtype == jnp.float32 else None
-    y = jnp.matmul(_normalise(x, gain, eps), weight, precision=precision, preferred_element_type=dtype)
-    y = y.astype(jnp.float32)
+    y = _product(_normalise(x, gain, eps), weight, dtype).astype(jnp.float32)
     if bias is not None:
         y += bias
     if gated:

@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.tree_attention import gpu_lanes as lanes
-from kernels_pallas.tree_attention.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
+from kernels_pallas import gpu_lanes as lanes
+from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
 
 KEYS = 64  # taken at a time
 _WORD = 32  # keys in one word of a mask
@@ -288,7 +288,7 @@ def attend(
     ]
     if tuning.splits > 1:
         scratch.append(plgpu.SMEM(RowExchange.inbox_shape(rows, head_dim, tuning.splits), jnp.float32))
-    out = plgpu.kernel(
+    out = lanes.kernel(
         functools.partial(_kernel, pages=pages, page_size=page_size, log2_scale=scale / math.log(2), tuning=tuning),
         out_type=jax.ShapeDtypeStruct((q.size,), q.dtype),
         scratch_types=scratch,
@@ -296,7 +296,7 @@ def attend(
         grid_names=("request", "head", "tile"),
         cluster=(tuning.splits,),
         cluster_names=("split",),
-        compiler_params=lanes.compiler_params(approx_math=True),
+        approx_math=True,
         kernel_name="tree_attention",
     )(
         q,

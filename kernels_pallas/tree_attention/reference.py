@@ -56,9 +56,7 @@ def attend(
     def cached_block(block: Array, running: _Softmax) -> _Softmax:
         positions = block * BLOCK + jnp.arange(BLOCK)
         live = positions < lengths[:, None]
-        rows = (
-            page_table.take(positions // page_size, axis=1, mode="clip") * page_size + positions % page_size
-        )
+        rows = page_table.take(positions // page_size, axis=1, mode="clip") * page_size + positions % page_size
         rows = (2 * layer + jnp.arange(2))[:, None, None] * pages * page_size + rows
         kv = cache.reshape(-1, width).take(rows, axis=0, mode="clip")
         # A zero weight does not cancel a NaN, so dead rows are cleared as well as masked.
@@ -67,7 +65,5 @@ def attend(
 
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     running = accumulate((zeros + _LOWEST, zeros, jnp.zeros(grouped.shape, jnp.float32)), k, v, mask)
-    _, total, out = jax.lax.fori_loop(
-        starts.min() // BLOCK, -(-lengths.max() // BLOCK), cached_block, running
-    )
+    _, total, out = jax.lax.fori_loop(starts.min() // BLOCK, -(-lengths.max() // BLOCK), cached_block, running)
     return (out / jnp.where(total == 0, 1, total)).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)

@@ -65,9 +65,7 @@ def _sublanes(dtype: np.dtype) -> int:
     return 32 // dtype.itemsize
 
 
-def _fetch(
-    cache: Ref, table: Ref, buffer: Ref, semaphore: Ref, page: Array, end: Array, *, wait: bool = False
-) -> None:
+def _fetch(cache: Ref, table: Ref, buffer: Ref, semaphore: Ref, page: Array, end: Array, *, wait: bool = False) -> None:
     """Starts or awaits the copies of the block that begins at `page`: one a live page, for K and V both."""
     page_size = cache.shape[2]
 
@@ -98,9 +96,7 @@ def _score(
     return jnp.where(visible, _dot(q, keys, 1) * scale, -jnp.inf)
 
 
-def _accumulate(
-    softmax: _Softmax, head: Array, scores: Float[Array, "R T"], values: Float[Array, "T D"]
-) -> None:
+def _accumulate(softmax: _Softmax, head: Array, scores: Float[Array, "R T"], values: Float[Array, "T D"]) -> None:
     old_peak = softmax.peak[head]
     peak = jnp.maximum(old_peak, scores.max(1, keepdims=True))
     weights, fade = jnp.exp(scores - peak), jnp.exp(old_peak - peak)

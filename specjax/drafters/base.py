@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.accept import gumbel
-from specjax.drafters.tree import PLAIN, Shape, Tree, top_k
+from kernels_pallas.accept import gumbel, top_k
+from kernels_pallas.backend import Backend
+from specjax.drafters.tree import PLAIN, Shape, Tree
 from specjax.errors import ConfigError
 from specjax.models.cache import Pool
 from specjax.sampling import Sampling
@@ -64,6 +65,7 @@ class Context:
     page_table: Int[Array, "B W"]
     sampling: Sampling
     rejection: bool = field(default=False, metadata={"static": True})
+    backend: Backend = field(default="reference", metadata={"static": True})
 
     def rank(
         self,
@@ -85,7 +87,7 @@ class Context:
         temperature = self.sampling.temperature[:, None, None]
         scaled = logits / jnp.where(temperature > 0, temperature, 1)
         noisy = scaled + jnp.where(temperature > 0, noise, 0)
-        values, picked = top_k(noisy, k)
+        values, picked = top_k(noisy, k, backend=self.backend)
         if self.rejection:  # the planner reads this score, which must then not depend on the token drawn
             values, noisy = scaled.max(-1, keepdims=True), scaled
         logprobs = values - values[..., :1] - jnp.log(jnp.exp(noisy - values[..., :1]).sum(-1, keepdims=True))

@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.accept import top_k
 from specjax.drafters.base import Candidates, Context
-from specjax.drafters.tree import Shape, Tree, top_k
+from specjax.drafters.tree import Shape, Tree
 from specjax.models.view import View
 
 Carry = TypeVar("Carry")

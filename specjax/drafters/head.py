@@ -23,7 +23,7 @@ class Head(nnx.Module):
 
     @property
     def size(self) -> int:
-        return self.linear.weight.shape[1]
+        return self.linear.outputs
 
     def __call__(self, hidden: Float[Array, "*T hidden"], norm: RMSNorm | None = None) -> Float[Array, "*T Vd"]:
         return self.linear(hidden, norm, dtype=jnp.float32)
@@ -44,7 +44,7 @@ class Head(nnx.Module):
         if self.ids is not None and (np.asarray(self.ids) != np.arange(self.size)).any():
             raise ConfigError("speculative_token_map cannot be used: the draft has its own reduced vocabulary")
         check_ids(ids, self.size, "speculative_token_map")
-        return Head(self.linear.columns(ids), ids)
+        return Head(self.linear.only(ids), ids)
 
 
 def load_embedding(weights: Weights, target: Decoder, hidden: int) -> Embedding:

@@ -4,8 +4,9 @@ from typing import Any
 
 import jax.numpy as jnp
 
+from kernels_pallas.accept import top_k
 from specjax.drafters.base import Context, Drafter
-from specjax.drafters.tree import Shape, Tree, top_k
+from specjax.drafters.tree import Shape, Tree
 
 
 class Ngram(Drafter):

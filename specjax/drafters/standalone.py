@@ -34,7 +34,7 @@ class Standalone(Drafter):
         self.embed, self.stack, self.norm = model.embed, model.stack, model.norm
         # Models of one family pad their vocabulary differently: never propose an id that the target lacks.
         padded = model.config.vocab_size > target_vocab
-        self.head = Head(model.head.columns(slice(target_vocab)) if padded else model.head)
+        self.head = Head(model.head.only(slice(target_vocab)) if padded else model.head)
 
     @property
     def ids(self) -> Int[Array, "Vd"] | None:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
+
+from kernels_pallas.accept import top_k
 
 
 @dataclass(frozen=True)
@@ -91,11 +92,3 @@ class Tree(NamedTuple):
         """Each node's estimated log-probability of being accepted once its parent is."""
         above = jnp.take_along_axis(self.scores, self.parents, 1, mode="clip")
         return jnp.where(jnp.isfinite(self.scores), self.scores - above, -jnp.inf)
-
-
-def top_k(x: Float[Array, "*rows n"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """The k largest in order, the lower index first among equals."""
-    if k == 1:
-        return x.max(-1, keepdims=True), x.argmax(-1, keepdims=True)
-    values, indices = jax.lax.top_k(x, k)
-    return values, indices

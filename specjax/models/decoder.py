@@ -79,9 +79,9 @@ class Decoder(nnx.Module):
         blocks = [Block(weights, f"layers.{i}", config, window) for i, window in enumerate(config.windows)]
         self.stack = Stack(config, blocks)
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
-        # A tied head is a transposed copy: it costs the table's memory again, and streams faster.
+        # On an accelerator a tied head is a transposed copy: it costs the table's memory again, and streams faster.
         if config.tied and "lm_head.weight" not in weights:
-            self.head = Linear(self.embed.weight[...].T, None, weights.backend)
+            self.head = Linear([self.embed.weight[...]], None, weights.backend)
         else:
             self.head = Linear.load(weights, {"lm_head": vocab}, hidden)
 

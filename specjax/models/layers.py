@@ -4,7 +4,7 @@ A product takes the norm before it and the activation or residual after it, so t
 """
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import jax
@@ -43,33 +43,43 @@ class RMSNorm(nnx.Module):
         return (wide * self.weight[...]).astype(x.dtype)
 
 
-@jax.jit
-def _fuse(*matrices: Float[Array, "_ inputs"]) -> Float[Array, "inputs outputs"]:
-    return jnp.concatenate(matrices).T
+@functools.partial(jax.jit, static_argnums=0)
+def _join(transpose: bool, *matrices: Float[Array, "_ inputs"]) -> Float[Array, "_ _"]:
+    return jnp.concatenate(matrices).T if transpose else jnp.concatenate(matrices)
 
 
 class Linear(nnx.Module):
-    """x @ weight + bias. The weight is kept [in, out], which GPUs stream faster than a checkpoint's order."""
+    """x @ weight + bias. A CPU streams the weight fastest as checkpoints store it, [out, in]; others as [in, out]."""
 
-    def __init__(self, weight: Float[Array, "inputs outputs"], bias: Float[Array, "outputs"] | None, backend: Backend):
-        self.weight = nnx.Param(weight)
-        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
+    def __init__(
+        self, matrices: Sequence[Float[Array, "_ inputs"]], bias: Float[Array, "outputs"] | None, backend: Backend
+    ):
+        """Joins projections of one input, each [out, in]."""
         self.backend = backend
+        self.outputs_first = backend in ("reference", "tpu_interpret") and jax.default_backend() == "cpu"
+        as_given = self.outputs_first and len(matrices) == 1  # so a tied head shares the embedding's memory
+        self.weight = nnx.Param(matrices[0] if as_given else _join(not self.outputs_first, *matrices))
+        self.bias = nnx.data(None if bias is None else nnx.Param(bias))
 
     @classmethod
     def load(cls, weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool = False) -> "Linear":
-        """Joins the named projections of one input into one matrix."""
-        weight = _fuse(*(weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()))
+        matrices = [weights.take(f"{name}.weight", size, inputs) for name, size in outputs.items()]
         biases = [weights.take(f"{name}.bias", size) for name, size in outputs.items() if bias]
-        return cls(weight, jnp.concatenate(biases) if bias else None, weights.backend)
+        return cls(matrices, jnp.concatenate(biases) if bias else None, weights.backend)
 
-    def columns(self, chosen: slice | Int[Array, "outputs"]) -> "Linear":
-        return Linear(self.weight[...][:, chosen], None if self.bias is None else self.bias[...][chosen], self.backend)
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[0 if self.outputs_first else 1]
+
+    def only(self, outputs: slice | Int[Array, "outputs"]) -> "Linear":
+        rows = self.weight[...][outputs] if self.outputs_first else self.weight[...][:, outputs].T
+        return Linear([rows], None if self.bias is None else self.bias[...][outputs], self.backend)
 
     def operands(self, norm: RMSNorm | None) -> dict[str, Any]:
         """Keywords for the ops of `kernels_pallas.linear`."""
-        own = {"weight": self.weight[...], "bias": None if self.bias is None else self.bias[...]}
-        return own | {"backend": self.backend} | ({} if norm is None else {"gain": norm.weight[...], "eps": norm.eps})
+        weight = self.weight[...].T if self.outputs_first else self.weight[...]
+        own = {"weight": weight, "bias": None if self.bias is None else self.bias[...], "backend": self.backend}
+        return own | ({} if norm is None else {"gain": norm.weight[...], "eps": norm.eps})
 
     def __call__(
         self, x: Float[Array, "*T inputs"], norm: RMSNorm | None = None, **options: Any

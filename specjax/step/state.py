@@ -77,7 +77,8 @@ def context_of(state: State, batch: Batch, rejection: bool) -> Context:
     live = (batch.slots >= 0) & state.live[slots]
     lengths = jnp.where(live, state.lengths[slots], 0)
     root = state.history[slots, lengths]
-    return Context(state.history[slots], root, lengths, live, slots, batch.page_table, batch.sampling, rejection)
+    history, backend = state.history[slots], state.cache.backend
+    return Context(history, root, lengths, live, slots, batch.page_table, batch.sampling, rejection, backend)
 
 
 def emit(

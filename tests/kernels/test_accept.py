@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from kernels_pallas.accept import choose, cutoffs, gumbel, walk
+from kernels_pallas.accept import choose, cutoffs, gumbel, top_k, walk
 
 SHAPES = [(1, 259), (6, 768), (19, 5003), (6, 151936)]
 
@@ -51,15 +51,11 @@ def test_cutoffs_keep_equal_logits_together(backend):
 
 
 @pytest.mark.parametrize("rows, vocab, k", [(1, 5, 5), (3, 259, 1), (7, 32000, 16), (140, 151936, 4)])
-def test_the_gpu_top_k_is_a_stable_sort(rows, vocab, k, backend):
-    if backend != "gpu":
-        pytest.skip("only the GPU has this kernel")
-    from kernels_pallas.accept.gpu_top_k import top_k
-
+def test_top_k_is_a_stable_sort(rows, vocab, k, backend):
     scores = np.random.default_rng(5).standard_normal((rows, vocab), np.float32)
     scores[::2] = np.round(scores[::2])
     scores[-1, 2:] = -np.inf
-    values, indices = top_k(jnp.asarray(scores), k)
+    values, indices = top_k(jnp.asarray(scores), k, backend=backend)
     expected = np.argsort(-scores, axis=1, kind="stable")[:, :k]
     np.testing.assert_array_equal(indices, expected)
     np.testing.assert_array_equal(values, np.take_along_axis(scores, expected, 1))

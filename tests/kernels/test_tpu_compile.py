@@ -48,9 +48,7 @@ def write_then_attend(cache, q, kv, rows, mask, layer, table, starts, lengths):
 
 def attention_args(batch, queries, scratch, heads, kv_heads, head_dim, page_size, width, dtype):
     return (
-        Shape(
-            cache_shape(8, 65536 // page_size, page_size, kv_heads, padded_head_dim("tpu", head_dim)), dtype
-        ),
+        Shape(cache_shape(8, 65536 // page_size, page_size, kv_heads, padded_head_dim("tpu", head_dim)), dtype),
         Shape((batch, queries, heads, head_dim), dtype),
         Shape((2, batch, scratch, kv_heads, head_dim), dtype),
         ints(batch * scratch),
@@ -91,9 +89,7 @@ def test_attention_compiles_with_heads_of_64_sharing_lanes():
     def attend(cache, q, kv, mask, *rest):
         return cache, tpu.attend(q, *kv, mask, cache, *rest, scale=0.1)
 
-    assert_in_place(
-        compile_for(tpu_mesh(TOPOLOGY), attend, cache, q, kv, mask, *rest, donate_argnums=0), cache
-    )
+    assert_in_place(compile_for(tpu_mesh(TOPOLOGY), attend, cache, q, kv, mask, *rest, donate_argnums=0), cache)
 
 
 @pytest.mark.parametrize("rows, vocab", [(1, 259), (6, 49152), (19, 151936), (512, 262144)])

@@ -8,6 +8,7 @@ import math
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -38,14 +39,18 @@ STRIP = plgpu.Layout.TILED(
 WGMMA_OPERAND = (plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 
 
-def compiler_params(*, approx_math: bool) -> plgpu.CompilerParams:
+def kernel(body: Callable[..., None], *, approx_math: bool, **options: Any) -> Callable[..., Any]:
+    """`plgpu.kernel`, with lane semantics."""
     # Automatic barriers would deadlock in branches that only some threads take.
-    return plgpu.CompilerParams(
+    params = plgpu.CompilerParams(
         approx_math=approx_math,
         unsafe_no_auto_barriers=True,
         reduction_scratch_bytes=0,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
+    launch = plgpu.kernel(body, compiler_params=params, **options)
+    # XLA would pass a slice as a pointer into its source, but Mosaic GPU needs operands aligned to 256 bytes.
+    return lambda *operands: launch(*jax.tree.map(lax.optimization_barrier, operands))
 
 
 def _emit(instruction: str) -> None:
