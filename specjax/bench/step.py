@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from tqdm.auto import tqdm
 
 from specjax import loading
 from specjax.bench import floor, peer, profile, report
@@ -160,10 +161,10 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     ceilings = floor.measure_ceilings(dtype)
     target = functools.cache(lambda shape: random_target(shape, dtype, loading.resolve_backend(args.kernels)[0]))
     pair = functools.cache(lambda shape, method: Pair(target(shape), random_drafter(method, shape, target(shape))))
-    cases = [Case(row, pair(row.shape, row.drafter), args.rounds, args.kernels) for row in rows]
+    cases = [Case(row, pair(row.shape, row.drafter), args.rounds, args.kernels) for row in tqdm(rows, "Tracing")]
     for case in cases:
         case.runner.wait()  # no row is timed while another's compiler takes the host's cores
-    results = [case.measure(ceilings, args.profile) for case in cases]
+    results = [case.measure(ceilings, args.profile) for case in tqdm(cases, "Timing")]
 
     device = report.device_name()
     print(f"{device}, {dtype}, random weights, {results[0]['kernels']}")

@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.linear import split_heads
 from specjax.drafters.base import Candidates, Context, Drafter, Run
 from specjax.drafters.grow import Frontier, exact_width, from_positions, grow
 from specjax.drafters.head import Head, load_embedding
@@ -85,6 +86,9 @@ class BlockDrafter(Drafter):
             for i, (window, causal) in enumerate(zip(config.windows, layout.causal, strict=True))
         ]
         self.stack = Stack(config, blocks)
+        # Every round feeds the cache, a plain one too. A copy of all layers' K/V weights makes that one product.
+        first, *rest = (block.attention.qkv for block in blocks)
+        self.context_kv = first.only(slice(config.heads * config.head_dim, None), *rest)
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
         self.head = Head.load(weights, target, hidden, layout.draft_vocab)
         self.markov: Any = nnx.data(Markov(weights, layout) if layout.markov_rank else None)
@@ -112,9 +116,16 @@ class BlockDrafter(Drafter):
 
     def observe(self, state: KVCache, run: Run) -> KVCache:
         view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
-        features = self.fc(view.pack(run.features))
-        rope = self.stack.config.rope.table(view.pack(view.positions))
-        kv = [block.attention.project(features, self.feature_norm, view, rope)[1] for block in self.stack.blocks]
+        config = self.stack.config
+        rope = config.rope.table(view.pack(view.positions))
+        joined = self.context_kv(self.fc(view.pack(run.features)), self.feature_norm)
+        gains = jnp.stack([block.attention.head_gains[1][...] for block in self.stack.blocks])
+
+        def split(columns: Array, gain: Array) -> tuple[Array, ...]:
+            return split_heads(columns, rope, (gain, gain), 0, config.norm_eps)[1:]
+
+        keys, values = jax.vmap(split, (1, 0))(joined.reshape(len(joined), config.layers, -1), gains)
+        kv = [(view.unpack(k), view.unpack(v)) for k, v in zip(keys, values, strict=True)]
         real = view.positions < (run.starts + run.counts)[:, None]
         return self.stack.commit(state, kv, run.page_table, jnp.where(real, view.positions, -1))
 

@@ -16,7 +16,7 @@ import numpy as np
 from specjax.drafters.tree import PLAIN, Shape
 from specjax.engine.plan import Program
 
-_PROBE_SHARE = 0.02  # of the time, at most, is lost to trying programs that look worse
+_PROBE_SHARE = 0.015  # of the time, at most, is lost to trying programs that look worse
 _PROBE_ROUNDS = 2  # the first may include a drafter's catching up, so only the second shows the cost
 _MEMORY = 0.98  # the share of the evidence that outlives a round
 _PRIOR_ROUNDS = 24  # the weight of the shared prediction against a program's own rounds

@@ -71,9 +71,12 @@ class Linear(nnx.Module):
     def outputs(self) -> int:
         return self.weight.shape[0 if self.outputs_first else 1]
 
-    def only(self, outputs: slice | Int[Array, "outputs"]) -> "Linear":
-        rows = self.weight[...][outputs] if self.outputs_first else self.weight[...][:, outputs].T
-        return Linear([rows], None if self.bias is None else self.bias[...][outputs], self.backend)
+    def only(self, outputs: slice | Int[Array, "outputs"], *others: "Linear") -> "Linear":
+        """A copy with these of its outputs, followed by the same outputs of the others."""
+        layers = (self, *others)
+        rows = [x.weight[...][outputs] if self.outputs_first else x.weight[...][:, outputs].T for x in layers]
+        biases = [x.bias[...][outputs] for x in layers if x.bias is not None]
+        return Linear(rows, jnp.concatenate(biases) if biases else None, self.backend)
 
     def operands(self, norm: RMSNorm | None) -> dict[str, Any]:
         """Keywords for the ops of `kernels_pallas.linear`."""
