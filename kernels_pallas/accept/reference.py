@@ -59,8 +59,11 @@ def choose(
     cutoff: Float[Array, "R"],
     keys: Int[Array, "R 2"],
 ) -> Int[Array, "R"]:
-    noise = gumbel(keys[:, :1], keys[:, 1:], jnp.arange(logits.shape[1], dtype=jnp.int32))
-    scores = jnp.where(logits >= cutoff[:, None], logits + temperature[:, None] * noise, -jnp.inf)
+    def noisy() -> Array:
+        ids = jnp.arange(logits.shape[1], dtype=jnp.int32)
+        return logits + temperature[:, None] * gumbel(keys[:, :1], keys[:, 1:], ids)
+
+    scores = jnp.where(logits >= cutoff[:, None], lax.cond(temperature.any(), noisy, lambda: logits), -jnp.inf)
     return jnp.where(jnp.isnan(logits).any(1), -1, scores.argmax(1)).astype(jnp.int32)
 
 

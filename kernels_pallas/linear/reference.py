@@ -23,7 +23,9 @@ def _product(x: Float[Array, "T inputs"], weight: Float[Array, "inputs columns"]
     def weight_first(x: Array, weight: Array) -> Array:
         # XLA's CPU product repacks its right operand at every call, so that must be the small one. The weight
         # should be the transpose of a stored [columns, inputs] array, and the barriers keep the order.
-        return jax.lax.optimization_barrier(multiply(weight.T, jax.lax.optimization_barrier(x.T))).T
+        rows = len(x)
+        x = jnp.pad(x, [(0, -rows % min(1 << (rows - 1).bit_length(), 32)), (0, 0)])  # odd widths run at half speed
+        return jax.lax.optimization_barrier(multiply(weight.T, jax.lax.optimization_barrier(x.T))).T[:rows]
 
     return jax.lax.platform_dependent(x, weight, cpu=weight_first, default=multiply)
 

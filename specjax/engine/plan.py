@@ -98,16 +98,16 @@ def _shapes(settings: Settings, drafter: Drafter) -> tuple[Shape, ...]:
 
 
 def menu(batch: int, shapes: tuple[Shape, ...], cpu: bool) -> list[Program]:
-    """The tuner's options for one batch size, from the widest down to plain decoding."""
+    """The tuner's options for one batch size. Plain decoding comes last."""
     fitting = (Shape.chain(min(s.steps, 7)) if batch * s.nodes > _TREE_TOKENS else s for s in shapes)
-    options: list[Program] = []
-    longer: Shape | None = None
-    for shape in dict.fromkeys(shape for shape in fitting if shape != PLAIN):
-        if longer and not cpu and options[-1].budget <= _FREE_TOKENS:
-            break
-        # A longer chain, trimmed where its drafts are weak, beats a short one for everyone at the same budget.
-        options.append(Program(batch, longer if longer and batch > 1 else shape, batch * shape.nodes))
-        longer = shape if shape.topk == 1 else None
+    options = [Program.whole(batch, shape) for shape in dict.fromkeys(fitting) if shape != PLAIN]
+    chains = [option for option in options if option.shape.topk == 1]
+    if not cpu:  # where a chain costs little more than plain decoding, still shorter ones would go unused
+        chains = chains[: 1 if chains and chains[0].budget <= _FREE_TOKENS else 2]
+    options = [option for option in options if option.shape.topk > 1] + chains
+    if batch > 1 and len(chains) > 1:
+        # The longest chain at the next one's budget: it drafts more, and pays when requests differ in difficulty.
+        options.append(Program(batch, chains[0].shape, chains[1].budget))
     return [*options, Program.whole(batch, PLAIN)]
 
 
