@@ -13,7 +13,7 @@ import pytest
 from flax import nnx
 
 from specjax import ConfigError, Drafter, Engine, EngineError, RequestError, Shape, Tree
-from specjax.engine.runner import Runner
+from specjax.engine.programs import Step
 from tests.checkpoints import save_model
 from tests.support import EOS, LLAMA, QWEN, draft_path, expected, outputs_of, prompts_of
 
@@ -344,8 +344,9 @@ def test_the_engine_imports_without_the_servers_packages():
 
 
 def test_a_second_start_traces_nothing_unless_the_stored_trace_is_damaged(tmp_path, monkeypatch):
-    folder, traced, run = jax.config.values["jax_compilation_cache_dir"], [], Runner._run
-    monkeypatch.setattr(Runner, "_run", lambda self, key, *args: traced.append(key) or run(self, key, *args))
+    folder, traced, run = jax.config.values["jax_compilation_cache_dir"], [], Step.__call__
+    monkeypatch.setattr(Step, "__call__", lambda self, *args: traced.append(self) or run(self, *args))
+    monkeypatch.setattr("specjax.engine.traces.helpers", lambda: 0)
     save_model(tmp_path / "model", num_hidden_layers=1)
     settings = {"tokenizer_path": LLAMA, "max_running_requests": 1, "chunked_prefill_size": 8}
 
@@ -364,5 +365,9 @@ def test_a_second_start_traces_nothing_unless_the_stored_trace_is_damaged(tmp_pa
         # The same shapes, but another constant in the program.
         save_model(tmp_path / "model", num_hidden_layers=1, rope_theta=3.0)
         assert start()[0] == 2
+        # On a machine with cores to spare, other processes do the tracing.
+        monkeypatch.setattr("specjax.engine.traces.helpers", lambda: 2)
+        save_model(tmp_path / "model", num_hidden_layers=1)
+        assert start(speculative_algorithm="NGRAM", speculative_num_steps=2) == (0, output)
     finally:
         jax.config.update("jax_compilation_cache_dir", folder)

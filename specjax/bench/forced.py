@@ -13,6 +13,7 @@ from specjax.models.cache import Pool
 from specjax.step.state import Batch, Pair, Round, State
 from specjax.step.steps import draft, verify_with
 
+FORCED_STEP = f"{__name__}:forced_step"
 REAL = -1.0  # in place of a chance: force nothing
 
 
@@ -57,7 +58,9 @@ def forced_step(
     beside = node - shape.steps - 1
     parents = jnp.where(beside < 0, jnp.maximum(node - 1, 0), jnp.where(beside < shape.steps, beside, 0))
     tree = tree._replace(
-        parents=jnp.where(chance == REAL, tree.parents, parents), size=jnp.where(chance == REAL, tree.size, shape.nodes)
+        parents=jnp.where(chance == REAL, tree.parents, parents),
+        scores=jnp.where(chance == REAL, tree.scores, node * jnp.log(jnp.maximum(chance, 1e-3))),
+        size=jnp.where(chance == REAL, tree.size, shape.nodes),
     )
     keys = batch.sampling.keys(roots[:, None], stream=-1)
     luck = uniform(keys[..., 0], keys[..., 1], node)

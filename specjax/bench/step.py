@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from specjax import loading
 from specjax.bench import floor, peer, profile, report
-from specjax.bench.forced import Forced, forced_step
+from specjax.bench.forced import FORCED_STEP, Forced
 from specjax.bench.shapes import random_drafter, random_target
 from specjax.bench.suite import Row, read_suite
 from specjax.engine.core import Core
@@ -55,7 +55,7 @@ class Case:
         self.shape = plan.decodes[0].shape
         self.run = min(self.run, self.shape.steps + 1)
         if drafting:
-            self.runner = Runner(pair._replace(drafter=Forced(pair.drafter, 1, row.accept)), plan, step=forced_step)
+            self.runner = Runner(pair._replace(drafter=Forced(pair.drafter, 1, row.accept)), plan, decode=FORCED_STEP)
         else:
             self.runner = Runner(pair, plan)
 

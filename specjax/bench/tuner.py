@@ -13,7 +13,7 @@ import numpy as np
 
 from specjax import loading
 from specjax.bench import report, workload
-from specjax.bench.forced import REAL, Forced, forced_step
+from specjax.bench.forced import FORCED_STEP, REAL, Forced
 from specjax.bench.shapes import DRAFTERS, TARGETS, random_drafter, random_target
 from specjax.drafters.base import Drafter
 from specjax.drafters.tree import PLAIN
@@ -135,7 +135,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     plan, menus = _plan(pair, batches, context)
     good, useless = (pair._replace(drafter=Forced(pair.drafter, c)) for c in (chance, 0))
     bare = pair._replace(drafter=Drafter())
-    runner, plain = Runner(good, plan, True, forced_step), Runner(bare, _plan(bare, batches, context)[0], True)
+    runner, plain = Runner(good, plan, True, FORCED_STEP), Runner(bare, _plan(bare, batches, context)[0], True)
     plain.wait()
     runner.warm_up()
     plain.warm_up()

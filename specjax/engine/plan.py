@@ -156,4 +156,5 @@ def _pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int)
             f"the weights leave memory for {fit * sketch.page_size} cached tokens: "
             + (f"lower max_total_tokens from {wanted}" if wanted and fit else "raise mem_fraction_static")
         )
-    return wanted // sketch.page_size if wanted else min(fit, useful)
+    # Rounded down a little, so that a few bytes more or less do not change the shapes and miss the compilation cache.
+    return wanted // sketch.page_size if wanted else min(fit - fit % (1 << max(fit.bit_length() - 7, 0)), useful)

@@ -1,54 +1,39 @@
 """Where host and device meet: the compiled programs, with one array in and one array out for each step."""
 
-import functools
-import os
+import threading
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any, Self
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 from tqdm.auto import tqdm
 
 from specjax.engine import traces
 from specjax.engine.plan import Plan, Program
+from specjax.engine.programs import FLOATS, LIMIT, SEEDS, SLOT, STOPS, TABLE, TOP_K, Step
 from specjax.engine.scheduler import Seat, Tile
-from specjax.sampling import Sampling, seed_words
-from specjax.step.state import Batch, Chunk, Pair, Round, State, init_state
-from specjax.step.steps import decode_step, prefill
-
-# The columns of a row of input. The page table follows them, and in prefill the tile follows that.
-_SLOT, _LIMIT, _TOP_K, _FLOATS, _SEEDS, _STOPS, _TABLE = 0, 1, 2, slice(3, 6), slice(6, 8), slice(8, 16), 16
-
-
-def _batch(rows: Int[Array, "B columns"], table_width: int) -> Batch:
-    temperature, top_p, min_p = jax.lax.bitcast_convert_type(rows[:, _FLOATS], jnp.float32).T
-    sampling = Sampling(temperature, rows[:, _TOP_K], top_p, min_p, rows[:, _SEEDS])
-    return Batch(rows[:, _SLOT], rows[:, _TABLE : _TABLE + table_width], rows[:, _LIMIT], rows[:, _STOPS], sampling)
+from specjax.sampling import seed_words
+from specjax.step.state import Pair, init_state
 
 
 class Runner:
     """Owns the device state. Launches return at once, with a row of [count, tokens...] for each input row."""
 
-    def __init__(
-        self, pair: Pair, plan: Plan, progress: bool = False, step: Callable[..., tuple[State, Round]] = decode_step
-    ) -> None:
-        self.plan, self._step = plan, step
+    def __init__(self, pair: Pair, plan: Plan, progress: bool = False, decode: str = "specjax:decode_step") -> None:
+        self.plan = plan
         # Flattened once: walking the modules at every call would take longer than the launch.
-        self.weights, self._structure = jax.tree.flatten(pair)
+        self.weights = jax.tree.leaves(pair)
         self._state, self._state_structure = jax.tree.flatten(jax.jit(init_state, static_argnums=1)(pair, plan.pool))
-        ours = traces.describe(pair)
-        self._description = ours and f"{ours} {plan.pool} {plan.tile} {plan.rejection} {step.__name__}"
-        self._columns = _TABLE + plan.pool.table_width
+        self._columns = TABLE + plan.pool.table_width
         self._rows = np.zeros((plan.pool.slots, self._columns), np.int32)
         self._described: dict[int, tuple[Seat, int]] = {}  # whom each slot's row describes, with how many pages
         self.programs: dict[Program | int, Any] = {}  # a prefill's key is its number of rows
         self.costs: dict[Program, float] = {}  # seconds
         self._progress = progress
-        self._compiling = self._compile()
+        self._compiling = self._compile(pair, decode)
 
     def wait(self) -> None:
         self.programs = {key: future.result() for key, future in self._compiling.items()}
@@ -90,46 +75,54 @@ class Runner:
     def _padding(self, key: Program | int) -> np.ndarray:
         shape = (key.batch, self._columns) if isinstance(key, Program) else (key, self._columns + 3 + self.plan.tile)
         rows = np.zeros(shape, np.int32)
-        rows[:, _SLOT] = -1
+        rows[:, SLOT] = -1
         return rows
 
     def _row(self, seat: Seat) -> np.ndarray:
         row, (known, pages) = self._rows[seat.slot], self._described.get(seat.slot, (None, 0))
         if known is not seat:
             request, params, pages = seat.request, seat.request.params, 0
-            row[_SLOT], row[_LIMIT], row[_TOP_K] = seat.slot, request.limit, max(params.top_k, 0)
+            row[SLOT], row[LIMIT], row[TOP_K] = seat.slot, request.limit, max(params.top_k, 0)
             temperature = 0 if params.greedy else params.temperature
-            row[_FLOATS] = np.array([temperature, params.top_p, params.min_p], np.float32).view(np.int32)
-            row[_SEEDS] = seed_words(request.seed, request.choice)
+            row[FLOATS] = np.array([temperature, params.top_p, params.min_p], np.float32).view(np.int32)
+            row[SEEDS] = seed_words(request.seed, request.choice)
             # The host checks every stop; knowing the first few only spares the device a round.
-            row[_STOPS] = [*request.stop_ids, *[-1] * 8][:8]
-        row[_TABLE + pages : _TABLE + len(seat.pages)] = seat.pages[pages:]
+            row[STOPS] = [*request.stop_ids, *[-1] * 8][:8]
+        row[TABLE + pages : TABLE + len(seat.pages)] = seat.pages[pages:]
         self._described[seat.slot] = (seat, len(seat.pages))
         return row
 
-    def _run(
-        self, key: Program | int, weights: list[Array], leaves: list[Array], rows: Int[Array, "B columns"]
-    ) -> tuple[list[Array], Int[Array, "B run"]]:
-        state = jax.tree.unflatten(self._state_structure, leaves)
-        pair, batch = jax.tree.unflatten(self._structure, weights), _batch(rows, self.plan.pool.table_width)
-        if isinstance(key, Program):
-            state, done = self._step(pair, state, batch, key.shape, budget=key.budget, rejection=self.plan.rejection)
-        else:
-            starts, counts, final = rows[:, self._columns : self._columns + 3].T
-            state, done = prefill(pair, state, Chunk(batch, rows[:, self._columns + 3 :], starts, counts, final > 0))
-        return jax.tree.leaves(state), jnp.concatenate([done.counts[:, None], done.tokens], 1)
+    def _compile(self, pair: Pair, decode: str) -> dict[Program | int, Future]:
+        """Starts compiling every program, side by side. Missing traces are made by helpers, or else right here."""
+        plan, folder, ours = self.plan, traces.folder(), traces.describe(pair)
+        sketch = traces.sketch((pair, jax.tree.unflatten(self._state_structure, self._state)))
+        keys: list[Program | int] = [*plan.prefills, *plan.decodes]
+        helpers = traces.helpers()
+        pool, turns, futures = ThreadPoolExecutor(min(traces.cores(), 16)), threading.Semaphore(helpers), {}
 
-    def _compile(self) -> dict[Program | int, Future]:
-        """Tracing holds the interpreter and compiling does not, so this thread traces while others compile."""
-        keys: list[Program | int] = [*self.plan.prefills, *self.plan.decodes]
+        def lower(function: Callable[..., Any], key: Program | int) -> Any:
+            jitted = jax.jit(lambda *args: function(*args), donate_argnums=1)
+            return jitted.lower(self.weights, self._state, self._padding(key))
+
+        def with_helper(trace: traces.Trace, key: Program | int) -> Any:
+            with turns:
+                function = trace.make_elsewhere()
+            return lower(function, key).compile()
+
         self._bar = tqdm(total=len(keys), desc="Compiling", disable=not self._progress)
-        pool, futures = ThreadPoolExecutor(min(os.cpu_count() or 1, 16)), {}
         for key in keys:
-            function: Callable[..., Any] = functools.partial(self._run, key)
-            args = (self.weights, self._state, self._padding(key))
-            if self._description:
-                function = traces.traced(function, args, f"{self._description} {key!r}")
-            futures[key] = pool.submit(jax.jit(function, donate_argnums=1).lower(*args).compile)
+            step = Step(
+                key if isinstance(key, Program) else None, plan.pool.table_width, plan.rejection, decode, sketch
+            )
+            if not folder or not ours:
+                futures[key] = pool.submit(lower(step, key).compile)
+            else:
+                trace = traces.Trace(step, (self.weights, self._state, self._padding(key)), f"{ours} {step}", folder)
+                stored = trace.read()
+                if stored or helpers < 2:
+                    futures[key] = pool.submit(lower(stored or trace.make(), key).compile)
+                else:
+                    futures[key] = pool.submit(with_helper, trace, key)
             futures[key].add_done_callback(lambda _: self._bar.update())
         pool.shutdown(wait=False)
         return futures
@@ -137,7 +130,7 @@ class Runner:
     def _time(self, key: Program | int) -> float:
         """The program's best time on made-up requests that share page 0."""
         rows, times, slots = self._padding(key), list[float](), self.plan.pool.slots
-        rows[:, _SLOT], rows[:, _LIMIT] = np.arange(len(rows)), self.plan.pool.context_length
+        rows[:, SLOT], rows[:, LIMIT] = np.arange(len(rows)), self.plan.pool.context_length
         # The first run also loads the program. Only a CPU's slow steps make that too small to matter.
         least = 1 if jax.default_backend() == "cpu" else 3
         while len(times) < least or (len(times) < 5 and sum(times) < 0.3):

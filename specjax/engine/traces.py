@@ -7,6 +7,9 @@ every program, which takes most of its time. Here the lowered program is found b
 import hashlib
 import logging
 import os
+import pickle
+import subprocess
+import sys
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -14,6 +17,7 @@ from typing import Any
 
 import flax
 import jax
+import psutil
 from flax import nnx
 
 import kernels_pallas
@@ -47,36 +51,80 @@ def _is_static(name: str, value: Any) -> bool:
     return not name.startswith("_") and not isinstance(value, nnx.Module | nnx.Variable | jax.Array)
 
 
-def traced(function: Callable[..., Any], args: tuple, description: str) -> Callable[..., Any]:
-    """`function` as traced for `args` before, or now. `description` must cover all else that it depends on."""
-    config = dict(jax.config.values)
-    root = config["jax_compilation_cache_dir"]
-    if not root or "://" in root or not config["jax_enable_compilation_cache"]:
-        return function
-    options = sorted((name, str(value)) for name, value in config.items() if "cache" not in name and "log" not in name)
-    machine = (jax.__version__, flax.__version__, jax.devices()[0].device_kind)
-    shapes = [(leaf.shape, leaf.dtype) for leaf in jax.tree.leaves(args)]
-    key = hashlib.sha256(repr((_SOURCE, machine, options, shapes, description)).encode()).hexdigest()
-    file = Path(root) / "specjax-traces" / key
+class Trace:
+    """The stored form of a function for some arguments. Its description must cover all else that it depends on."""
 
-    try:
-        stored = file.read_bytes()
-    except OSError:
-        stored = b""
-    if hashlib.sha256(stored[32:]).digest() != stored[:32]:  # absent, or damaged
+    def __init__(self, function: Callable[..., Any], args: tuple, description: str, folder: Path) -> None:
+        self.function, self.args, self.platform = function, sketch(args), jax.export.default_export_platform()
+        self.source, skipped = _SOURCE, ("cache", "log", "platform")
+        self.options = {k: v for k, v in sorted(jax.config.values.items()) if not any(word in k for word in skipped)}
+        machine = (jax.__version__, flax.__version__, jax.devices()[0].device_kind)
+        key = repr((_SOURCE, machine, self.options, self.args, description))
+        self.file = folder / hashlib.sha256(key.encode()).hexdigest()
+
+    def read(self) -> Callable[..., Any] | None:
+        """None if it is absent or damaged."""
+        try:
+            stored = self.file.read_bytes()
+        except OSError:
+            return None
+        return _open(stored[32:]) if hashlib.sha256(stored[32:]).digest() == stored[:32] else None
+
+    def make(self) -> Callable[..., Any]:
         # Mosaic's calls promise no compatibility across versions, and the key holds the version.
         unchecked = [jax.export.DisabledSafetyCheck.custom_call(name) for name in ("mosaic_gpu_v2", "mosaic_gpu")]
-        program = bytes(jax.export.export(jax.jit(function), disabled_checks=unchecked)(*args).serialize())
-        stored = hashlib.sha256(program).digest() + program
-        _write(file, stored)
-    return jax.export.deserialize(bytearray(stored[32:])).call
+        function = jax.jit(lambda *args: self.function(*args))
+        exported = jax.export.export(function, platforms=[self.platform], disabled_checks=unchecked)(*self.args)
+        program = bytes(exported.serialize())
+        try:
+            self.file.parent.mkdir(parents=True, exist_ok=True)
+            partial = self.file.with_name(f"{uuid.uuid4().hex}.partial")
+            partial.write_bytes(hashlib.sha256(program).digest() + program)
+            os.replace(partial, self.file)
+        except OSError as error:
+            log.warning("Cannot keep a traced program, so the next start will be slower: %s", error)
+        return _open(program)
+
+    def make_elsewhere(self) -> Callable[..., Any]:
+        """Traces in a process of its own, which stays off the device. Threads would share one interpreter."""
+        env = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+        command = [sys.executable, "-m", __name__]
+        done = subprocess.run(command, input=pickle.dumps(self), env=env, capture_output=True)
+        if traced := self.read():
+            return traced
+        log.warning("Tracing here, as another process could not: %s", done.stderr.decode(errors="replace")[-300:])
+        return self.make()
 
 
-def _write(file: Path, content: bytes) -> None:
-    try:
-        file.parent.mkdir(parents=True, exist_ok=True)
-        partial = file.with_name(f"{uuid.uuid4().hex}.partial")
-        partial.write_bytes(content)
-        os.replace(partial, file)
-    except OSError as error:
-        log.warning("Cannot keep a traced program, so the next start will be slower: %s", error)
+def _open(program: bytes) -> Callable[..., Any]:
+    return jax.export.deserialize(bytearray(program)).call
+
+
+def sketch(tree: Any) -> Any:
+    return jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), tree)
+
+
+def folder() -> Path | None:
+    """Where traces are kept, if JAX has a cache on a local disk."""
+    root = jax.config.values["jax_compilation_cache_dir"]
+    usable = root and "://" not in root and jax.config.values["jax_enable_compilation_cache"]
+    return Path(root) / "specjax-traces" if usable else None
+
+
+def helpers() -> int:
+    """How many processes may trace at once. The TPU kernels ask the chip what it is, and so need the device."""
+    return 0 if jax.default_backend() == "tpu" else min(cores() // 2, psutil.virtual_memory().available >> 31, 8)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+if __name__ == "__main__":
+    trace = pickle.load(sys.stdin.buffer)  # from the parent process, never from a file
+    if trace.source != _SOURCE:
+        sys.exit("specjax's source has changed since it was imported")
+    for name, value in trace.options.items():
+        if jax.config.values.get(name, value) != value:
+            jax.config.update(name, value)
+    trace.make()
