@@ -22,6 +22,8 @@ from specjax import cli
 from specjax.bench import report, workload
 from specjax.engine.engine import Engine
 from specjax.engine.params import SamplingParams
+from specjax.engine.plan import Program
+from specjax.engine.tuner import Tuner
 from specjax.models.decoder import Decoder
 from specjax.prompts import Prompt, read_prompts
 from specjax.sampling import Sampling, seed_words
@@ -41,6 +43,20 @@ class Verdict(NamedTuple):
     position: int | None  # of the worst token for a fault, else of the first that differs from plain decoding
     gap: float  # how far below the best score that token is (for a tie, the farther of the two)
     tolerance: float
+
+
+class Rotation(Tuner):
+    """Runs every program in turn, where the tuner might settle on plain decoding and so check nothing."""
+
+    turn = passes = accepted = 0  # the last two leave out plain rounds
+
+    def choose(self, options: Sequence[Program], requests: int) -> Program:
+        self.turn += 1
+        return options[self.turn // 4 % len(options)]
+
+    def observe(self, program: Program, requests: int, accepted: int, seconds: float) -> None:
+        self.passes += requests if program.shape.steps else 0
+        self.accepted += accepted
 
 
 @jax.jit
@@ -81,16 +97,13 @@ def judge(
 
 def check(settings: Settings, prompts: Sequence[Prompt], max_new_tokens: int) -> dict[str, Any]:
     settings = dataclasses.replace(settings, max_running_requests=settings.max_running_requests or min(len(prompts), 4))
-    keywords = workload.engine_keywords(settings)
-    rejection = settings.speculative_use_rejection_sampling
-    if not settings.pinned:  # the tuner might choose plain decoding, and so check nothing
-        keywords["speculative_eagle_topk"] = 1 if rejection else 4
     # Rejection sampling keeps the distribution and not the text, so only its greedy output can be compared.
-    temperatures = (0.0,) if rejection else (0.0, 1.0)
+    temperatures = (0.0,) if settings.speculative_use_rejection_sampling else (0.0, 1.0)
     runs = [(i, temperature) for temperature in temperatures for i in range(len(prompts))]
     params = [SamplingParams(max_new_tokens=max_new_tokens, temperature=t, sampling_seed=i) for i, t in runs]
 
-    with Engine(**keywords, progress=True) as engine:
+    with Engine(**workload.engine_keywords(settings), progress=True) as engine:
+        rotation = engine._worker.core.tuner = Rotation({})
         ids = [workload.checked_ids(engine, prompts[i], params[0]) for i, _ in runs]
         replies, info = engine.generate(ids, params), engine.info()
     del engine
@@ -103,8 +116,9 @@ def check(settings: Settings, prompts: Sequence[Prompt], max_new_tokens: int) ->
         for (i, temperature), prompt, options, reply, plain in zip(runs, ids, params, replies, plains, strict=True)
     ]
     metas = [reply["meta_info"] for reply in replies]
-    first = (workload.accepted_by_position(metas) or [0.0])[0]
-    tokens_a_pass = workload.tokens_a_pass(metas)
+    lucky = sum(sum(meta.get("spec_correct_drafts_histogram", [])[1:]) for meta in metas)
+    first = lucky / max(rotation.passes, 1)
+    tokens_a_pass = 1 + rotation.accepted / rotation.passes if rotation.passes else None
     return {
         "device": report.device_name(),
         "settings": info,
@@ -124,6 +138,7 @@ def main(argv: list[str] | None = None) -> None:
     add("--max-new-tokens", type=report.count, default=64, help="(default: 64)")
     add("--json", type=report.output_file, help="write the results here")
     args = parser.parse_args(argv)
+    report.spare_input(args.prompts, args.json)
     settings = cli.parse_settings(parser, args)
     built_in = [Prompt([{"role": "user", "content": q}], "all", f"prompt {n}") for n, q in enumerate(QUESTIONS, 1)]
     prompts = read_prompts(args.prompts)[: args.max_prompts] if args.prompts else built_in
@@ -133,6 +148,7 @@ def main(argv: list[str] | None = None) -> None:
     print(f"{result['device']}, {info['dtype']}, {info['speculative_algorithm']}, {info['kernel_path']}")
     rows = [(*list(v.values())[:4], f"{v['gap']:.2g}", f"{v['tolerance']:.2g}") for v in result["requests"]]
     report.print_table(("prompt", "temperature", "against plain", "at token", "gap", "tolerance"), rows)
+    print("Ran:", "; ".join(info["internal_states"][0]["rounds"]))
     if result["tokens_a_pass"]:
         print(f"{result['tokens_a_pass']:.2f} tokens a pass; {result['first_draft_accepted']:.0%} accepted a draft.")
     if result["suspect_draft"]:

@@ -28,6 +28,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
+_ENGINE_ONLY = (
+    "chat_template", "context_length", "mem_fraction_static", "max_total_tokens", "max_running_requests",
+    "chunked_prefill_size", "page_size", "random_seed", "speculative_num_steps", "speculative_eagle_topk",
+    "speculative_num_draft_tokens", "speculative_use_rejection_sampling",
+)  # fmt: skip
+
 # A drafter of the user's own, or a function that builds one for the loaded target.
 OwnDrafter = Drafter | Callable[[Decoder], Drafter]
 
@@ -56,8 +62,11 @@ def resolve_backend(kernels: str) -> tuple[Backend, str | None]:
 
 
 def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:
-    """The target and its drafter, for the jitted steps. Takes the same keywords as `Engine`."""
-    return load_pair(Settings.from_dict({"model_path": model_path, **settings}), drafter)
+    """The target and its drafter, for the jitted steps. Takes those keywords of `Engine` that concern weights."""
+    checked = Settings.from_dict({"model_path": model_path, **settings})
+    if unused := [name for name in _ENGINE_ONLY if name in settings]:
+        raise ConfigError(f"{unused[0]} is a setting of Engine: the steps take their sizes and options as arguments")
+    return load_pair(checked, drafter)
 
 
 def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool = False) -> Pair:

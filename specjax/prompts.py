@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from specjax.errors import ConfigError
+
+log = logging.getLogger(__name__)
 
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -27,7 +30,10 @@ def read_prompts(path: Path) -> list[Prompt]:
     text, suffix = _read_text(path), path.suffix.lower()
     lines = [(f"{path}, line {n}", line.strip()) for n, line in enumerate(_NEWLINE.split(text), 1) if line.strip()]
     if suffix in (".json", ".jsonl", ".ndjson") or _starts_like_records(text, lines):
-        prompts = [_from_record(record, place) for place, record in _records(path, text, lines)]
+        read = {place: _from_record(record, place) for place, record in _records(path, text, lines)}
+        prompts = [prompt for prompt in read.values() if prompt]
+        if empty := [place for place, prompt in read.items() if not prompt]:
+            log.warning("Left out %d conversations with no user text, the first at %s", len(empty), empty[0])
     else:
         prompts = [Prompt([{"role": "user", "content": line}], "all", place) for place, line in lines]
     if not prompts:
@@ -73,20 +79,22 @@ def _records(path: Path, text: str, lines: list[tuple[str, str]]) -> Iterator[tu
     yield from ((f"{path}, item {n}", record) for n, record in enumerate(records, 1))
 
 
-def _from_record(record: Any, place: str) -> Prompt:
+def _from_record(record: Any, place: str) -> Prompt | None:
     keys = ("messages", "conversations", "conversation", "turns", "prompt")
-    key = next((key for key in keys if isinstance(record, dict) and record.get(key)), None)
+    key = next((key for key in keys if isinstance(record, dict) and record.get(key) is not None), None)
     if key is None:
         raise ConfigError(f"{place}: expected an object with one of {', '.join(keys)}")
     turns = [record[key]] if isinstance(record[key], str) and key in ("turns", "prompt") else record[key]
     if not isinstance(turns, list):
         raise ConfigError(f"{place}: {key} must be a list")
-    if key in ("turns", "prompt") and isinstance(turns[0], str):
+    if key in ("turns", "prompt") and turns and isinstance(turns[0], str):
         turns = [{"role": "user", "content": turns[0]}]  # later turns follow from answers that the file lacks
     messages = [_message(turn, place) for turn in turns]
     while messages and messages[-1]["role"] != "user":
         messages.pop()
     if not messages or not messages[-1]["content"].strip():
+        if key == "conversations":  # the ShareGPT dump has many of these
+            return None
         raise ConfigError(f"{place}: there is no user turn with any text")
     category = record.get("category")
     return Prompt(messages, ("" if category is None else str(category).strip()) or "all", place)

@@ -13,6 +13,7 @@ import pytest
 from flax import nnx
 
 from specjax import ConfigError, Drafter, Engine, EngineError, RequestError, Shape, Tree
+from specjax.check import Rotation
 from specjax.engine.programs import Step
 from tests.checkpoints import save_model
 from tests.support import EOS, LLAMA, QWEN, draft_path, expected, outputs_of, prompts_of
@@ -252,6 +253,22 @@ def test_hazards_6_and_31_any_tuner_decision_gives_the_same_text_and_compiles_no
     monkeypatch.setattr(core.tuner, "choose", lambda options, _: options[0])
     late = tuned.generate(texts[0][:34], {"temperature": 0, "max_new_tokens": 30})
     assert late["meta_info"]["spec_accept_length"] > 3
+
+
+def test_rejection_sampling_through_the_engine(plain, monkeypatch):
+    settings = COMMON | {"max_running_requests": 2, "speculative_use_rejection_sampling": True, "max_total_tokens": 96}
+    params = [{"temperature": i % 2, "sampling_seed": i, "max_new_tokens": 40, "ignore_eos": True} for i in range(8)]
+    monkeypatch.setattr("specjax.engine.plan._buckets", lambda largest, cpu: (largest,))  # fewer programs to compile
+    monkeypatch.setattr("specjax.drafters.eagle.Eagle.shapes", lambda _: (Shape(3, 2, 6), Shape.chain(1)))
+    with Engine(LLAMA, speculative_draft_model_path=draft_path("eagle3-safeailab"), **settings) as engine:
+        core = engine._worker.core
+        core.tuner = Rotation({})
+        replies, wanted = ids(engine.generate(PROMPTS[:8], params)), ids(plain.generate(PROMPTS[:8], params))
+    assert {program.shape.topk for program in core.rounds} == {1}
+    assert any(program.budget < 2 * program.shape.nodes for program in core.rounds) and core.scheduler.preemptions
+    assert replies[::2] == wanted[::2]  # greedy
+    assert replies[1::2] != wanted[1::2]  # sampled: the same distribution, from other noise
+    assert core.tuner.accepted > 0.7 * core.tuner.passes
 
 
 def test_hazard_24_aborts_free_every_page(eagle):

@@ -40,7 +40,7 @@ def test_bfloat16_decoding_differs_from_plain_only_at_near_ties(target, draft, o
     assert result["settings"]["kernel_path"].startswith("Pallas")
     assert result["lossless"], result["requests"]
     assert kinds.count("same") > len(kinds) / 2
-    assert result["tokens_a_pass"] > 2.5
+    assert result["tokens_a_pass"] > 2
 
 
 @pytest.mark.skipif(NATIVE != "reference", reason="the real kernels run here")

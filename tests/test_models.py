@@ -2,9 +2,12 @@
 
 import json
 import pickle
+import tracemalloc
 import zipfile
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -68,6 +71,7 @@ def test_a_bad_tensor_is_named(name, tensor, message, tmp_path):
     [
         ({"model_type": "gpt2"}, "model_type 'gpt2'"),
         ({"rope_scaling": {"type": "longrope"}}, "rope_type 'longrope'"),
+        ({"rope_parameters": {"full_attention": {"rope_theta": 1e6}}}, "for each layer type"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_size": "32"}, "hidden_size must be"),
@@ -90,6 +94,22 @@ def test_missing_and_damaged_files_are_named(tmp_path):
     shard.unlink()
     with pytest.raises(ConfigError, match=f"{shard.name}, which is missing"):
         specjax.load(tmp_path)
+
+
+def test_the_host_holds_far_less_than_a_shard(monkeypatch):
+    # On a CPU the device would otherwise keep the host's array as its own.
+    monkeypatch.setattr(jax, "device_put", lambda array: jnp.asarray(array) + 0)
+    specjax.load(LLAMA, dtype="float32")  # so that nothing is compiled below
+    tracemalloc.start()
+    specjax.load(LLAMA, dtype="float32")
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert 768 * 128 * 4 < peak < (Path(LLAMA) / "model.safetensors").stat().st_size / 2
+
+
+def test_load_refuses_what_it_would_ignore():
+    with pytest.raises(ConfigError, match="speculative_num_steps is a setting of Engine"):
+        specjax.load(LLAMA, speculative_num_steps=3)
 
 
 def test_torch_views_and_dtypes_are_read():

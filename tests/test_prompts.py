@@ -74,6 +74,13 @@ def test_a_bad_line_is_named(line, message, tmp_path):
         read(tmp_path, "a.jsonl", f"{LINES[0]}\n\n{line}\n".encode("latin-1"))
 
 
+def test_empty_sharegpt_conversations_are_left_out_aloud(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("specjax.prompts.log.warning", lambda text, *args: warnings.append(text % args))
+    assert read(tmp_path, "a.jsonl", f'{LINES[1]}\n{{"conversations": []}}') == WANTED[1:2]
+    assert warnings == [f"Left out 1 conversations with no user text, the first at {tmp_path}/a.jsonl, line 2"]
+
+
 def test_an_empty_or_missing_file_is_named(tmp_path):
     with pytest.raises(ConfigError, match="holds no prompts"):
         read(tmp_path, "a.jsonl", "\n")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from specjax import Shape
+from specjax.drafters.ngram import Ngram
 from specjax.drafters.tree import PLAIN
 from specjax.engine.plan import Program, menu
 from specjax.engine.tuner import Tuner
@@ -49,11 +50,19 @@ def test_it_backs_off_from_a_useless_drafter_and_comes_back(hardware, batch):
     assert simulation.speed(batch, 0.85, 1500) > 0.9 * simulation.best(batch, 0.85)
 
 
+@pytest.mark.parametrize("shapes", [SHAPES, Ngram().shapes(), (Shape(7, 8, 32), Shape.chain(7), Shape.chain(3))])
+@pytest.mark.parametrize("batch, cpu", [(2, True), (8, True), (8, False), (64, False)])
+def test_every_drafter_gets_a_ragged_program(shapes, batch, cpu):
+    assert sum(program.budget < batch * program.shape.nodes for program in menu(batch, shapes, cpu)) == (
+        shapes[0].steps != 7 or (batch, cpu) != (8, False)  # there, a whole block is nearly free
+    )
+
+
 def test_it_follows_the_load_up_and_down():
     simulation = Simulation("cpu")
-    for batch, speculates in ((1, True), (64, False), (1, True)):
-        simulation.speed(batch, 0.8, 60)
-        assert (simulation.tuner.choose(simulation.menus[batch], batch).shape != PLAIN) == speculates
+    for batch, speculation_pays in ((1, True), (64, False), (1, True)):
+        speed, plain = (simulation.speed(batch, 0.8, 300, pinned) for pinned in (None, Program.whole(batch, PLAIN)))
+        assert speed > (1.2 if speculation_pays else 0.95) * plain
 
 
 def test_it_corrects_a_cost_that_was_measured_wrong():

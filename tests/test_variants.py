@@ -103,7 +103,7 @@ BLOCKS = {
         block("vanilla"), (1, 4), {"slots": STEPS + 1, "windows": (5, None)},
     ),
     "gated-causal": (
-        DEEPSPEC | {"markov_head_type": "gated", "is_causal": True},
+        DEEPSPEC | {"model_type": "qwen2", "markov_head_type": "gated", "is_causal": True},
         block("gated", HIDDEN), (3, 0), {"slots": STEPS, "causal": (True, True)},
     ),
     "rnn-calibrated": (
@@ -265,6 +265,23 @@ def test_a_draft_that_does_not_fit_is_refused(variant, config, shapes, settings,
     shapes = {name: shape for name, shape in (variant[1] | shapes).items() if shape}
     with pytest.raises(ConfigError, match=message):
         build(target, tmp_path, variant[0] | config, shapes, **settings)
+
+
+def test_random_weights_never_run_another_method():
+    def name(draft, **settings):
+        return specjax.load(
+            LLAMA, speculative_draft_model_path=draft_path(draft), load_format="dummy", **settings
+        ).drafter.name
+
+    assert name("eagle3-safeailab") == "EAGLE3"
+    assert name("eagle-safeailab", speculative_algorithm="EAGLE") == "EAGLE"
+    with pytest.raises(ConfigError, match="set speculative_algorithm"):
+        name("eagle-safeailab")
+
+
+def test_eagle3_drafts_as_deep_as_it_was_trained(target, tmp_path):
+    pair, *_ = build(target, tmp_path, SPECFORGE[0] | {"ttt_length": 7}, SPECFORGE[1])
+    assert pair.drafter.shapes()[0] == Shape(7, 4, 24)
 
 
 def test_a_published_draft_is_refused_for_a_target_of_another_shape(tmp_path):

@@ -13,7 +13,6 @@ from specjax import cli
 from specjax.bench import report, workload
 from specjax.engine.engine import Engine
 from specjax.engine.params import SamplingParams
-from specjax.errors import ConfigError
 from specjax.prompts import Prompt, read_prompts
 
 Measured = dict[str, tuple[list[dict[str, Any]], float]]  # each category's `meta_info`s and seconds
@@ -85,8 +84,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--plot", type=report.plot_file, help="draw them in this .png, .svg or .pdf file")
     args = parser.parse_args(argv)
     settings = cli.parse_settings(parser, args)
-    if args.prompts.resolve() in [path.resolve() for path in (args.json, args.plot) if path]:
-        raise ConfigError(f"the results would overwrite {args.prompts}")
+    report.spare_input(args.prompts, args.json, args.plot)
     settings = dataclasses.replace(settings, max_running_requests=settings.max_running_requests or 1)
     params = SamplingParams(
         max_new_tokens=args.max_new_tokens,

@@ -40,10 +40,14 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--rounds", type=report.count, default=10, help="(default: 10)")
     add("--json", type=report.output_file, help="write the results here")
     args = parser.parse_args(argv)
+    report.spare_input(args.prompts, args.json)
     settings = cli.parse_settings(parser, args)
+    workload.need_drafter(settings)
+    if settings.speculative_use_rejection_sampling:
+        raise ConfigError("speculative_use_rejection_sampling does not apply: these rounds are greedy")
     loading.prepare_jax()
     prompts, tokenizer = read_prompts(args.prompts)[:64], loading.load_tokenizer(settings)
-    pair = loading.load(**workload.engine_keywords(settings))
+    pair = loading.load_pair(settings)
     shape = pair.drafter.pin(
         settings.speculative_num_steps, settings.speculative_eagle_topk, settings.speculative_num_draft_tokens
     )

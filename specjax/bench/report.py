@@ -9,6 +9,8 @@ from typing import Any
 
 import jax
 
+from specjax.errors import ConfigError
+
 
 def device_name() -> str:
     device = jax.devices()[0]
@@ -35,6 +37,11 @@ def plot_file(text: str) -> Path:
     if not text.lower().endswith((".png", ".svg", ".pdf")):
         raise argparse.ArgumentTypeError(f"{text} must end in .png, .svg or .pdf")
     return output_file(text)
+
+
+def spare_input(source: Path | None, *outputs: Path | None) -> None:
+    if source and source.resolve() in [path.resolve() for path in outputs if path]:
+        raise ConfigError(f"the results would overwrite {source}")
 
 
 def write_json(path: Path | None, value: Any) -> None:

@@ -153,6 +153,7 @@ def _rows(args: argparse.Namespace) -> list[Row]:
 
 def main(prog: str, description: str, argv: list[str]) -> None:
     args = _parser(prog, description).parse_args(argv)
+    report.spare_input(args.suite, args.json)
     rows = _rows(args)
     # The peer goes first, while the card's memory is free.
     rival = {"skipped": "--no-peer"} if args.no_peer else peer.measure(rows[0].shape, rows[0].context)

@@ -122,6 +122,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--json", type=report.output_file, help="write the results here")
     add("--plot", type=report.plot_file, help="draw speed against concurrency in this .png, .svg or .pdf file")
     args = parser.parse_args(argv)
+    report.spare_input(args.prompts, args.json)
     if not 0 <= args.chance <= 1 or not args.seconds > 0:
         parser.error("--chance must be from 0 to 1, and --seconds positive")
     loading.prepare_jax()

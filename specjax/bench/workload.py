@@ -13,10 +13,14 @@ from specjax.prompts import Prompt
 from specjax.settings import Settings
 
 
-def engine_keywords(settings: Settings, speculation: bool = True) -> dict[str, Any]:
-    """The settings as keywords of `Engine`, or the same with speculation off."""
+def need_drafter(settings: Settings) -> None:
     if not settings.speculative_draft_model_path and settings.speculative_algorithm in (None, "NONE"):
         raise ConfigError("there is no drafter: set speculative_draft_model_path or speculative_algorithm")
+
+
+def engine_keywords(settings: Settings, speculation: bool = True) -> dict[str, Any]:
+    """The settings as keywords of `Engine`, or the same with speculation off."""
+    need_drafter(settings)
     return {k: v for k, v in engine_options(settings).items() if speculation or not k.startswith("speculative")}
 
 

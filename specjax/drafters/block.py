@@ -130,6 +130,8 @@ class BlockDrafter(Drafter):
         return self.stack.commit(state, kv, run.page_table, jnp.where(real, view.positions, -1))
 
     def propose(self, state: KVCache, context: Context, shape: Shape) -> tuple[Tree, KVCache]:
+        if shape.steps > self.layout.drafts:
+            raise ValueError(f"a block holds {self.layout.drafts} drafts, too few for a {shape}")
         hidden = self._block(state, context)[:, : shape.steps]
         logits = self.head(hidden)
         if self.markov is None:

@@ -27,9 +27,7 @@ def block_layout(
     refuse(nested, sorted(set(nested) - _KNOWN_DFLASH_OPTIONS), source)
     refuse(config, sorted(key for key in config if key.startswith("dspark_")), source)
     options = {**config, **nested}
-    # The layers are Qwen3's whatever the target is, and even where the config names Llama.
-    family = (config.get("transformer_layer_config") or config).get("model_type")
-    draft = layer_config(config, source, target, "qwen3" if family in (None, "llama") else None)
+    draft = layer_config(config, source, target, qwen3=True)
 
     if "speculators_model_type" in config:
         taps = read_taps(config.get("aux_hidden_state_layer_ids"), 0, source, target)

@@ -29,7 +29,11 @@ def detect(config: Mapping[str, Any], weights: Weights) -> str:
         return kind.upper()
     if "DSpark" in architectures or "DFlash" in architectures:
         return "DSPARK" if config.get("markov_rank") or config.get("enable_confidence_head") else "DFLASH"
-    if "Eagle3" in architectures or any(name.endswith(".hidden_norm.weight") for name in weights.shapes):
+    if (
+        "Eagle3" in architectures
+        or "draft_vocab_size" in config
+        or any(name.endswith(".hidden_norm.weight") for name in weights.shapes)
+    ):
         return "PEAGLE" if "mask_hidden" in weights else "EAGLE3"
     if "fc.weight" in weights and "layers.0.input_layernorm.weight" not in weights:
         return "EAGLE"
@@ -50,6 +54,10 @@ def load_drafter(
     source, method = weights.source, detect(config, weights)
     if (algorithm, method) == ("PARD", "STANDALONE"):
         method = "PARD"  # only a mask token in its config tells it from any language model
+    if not weights.shapes and method == "STANDALONE":  # random weights have no tensors to tell EAGLE's by
+        if not algorithm and config.get("num_hidden_layers") == 1:
+            raise ConfigError(f"the config of {source} does not name its method: set speculative_algorithm")
+        method = algorithm if algorithm in ("EAGLE", "EAGLE3", "PEAGLE") else method
     if algorithm not in (None, method, _ALSO_KNOWN_AS.get(method)):
         raise ConfigError(f"speculative_algorithm is {algorithm}, but {source} is a {method} draft")
 

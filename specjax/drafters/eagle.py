@@ -41,6 +41,7 @@ class EagleLayout:
     final_norm: bool = False
     norm_output: bool = False
     mask_token: int | None = None  # P-EAGLE's
+    depth: int = 5  # of the largest shape
 
 
 class EagleState(NamedTuple):
@@ -87,9 +88,10 @@ class Eagle(Drafter):
         return self.head.ids
 
     def shapes(self) -> tuple[Shape, ...]:
+        depth = self.layout.depth
         if self.mask_hidden is not None:
-            return (Shape(7, 4, 24), Shape.chain(7), Shape.chain(3))
-        return (Shape(5, 4, 16), Shape.chain(3), Shape.chain(1))
+            return (Shape(depth, 4, 4 * depth - 4), Shape.chain(depth), Shape.chain(3))
+        return (Shape(depth, 4, 4 * depth - 4), Shape.chain(3), Shape.chain(1))
 
     def init(self, pool: Pool) -> EagleState:
         features = jnp.zeros((pool.pages, self.stack.config.hidden_size), self.stack.dtype)

@@ -66,7 +66,14 @@ def eagle3_layout(config: Mapping[str, Any], weights: Weights, target: ModelConf
         final_norm=options.get("use_last_layernorm", True),
         norm_output=bool(options.get("norm_output")),
         mask_token=read_mask_token(options, source, target.vocab_size) if parallel else None,
+        depth=min(max(_trained_depth(config), 7 if parallel else 5), 16),
     )
+
+
+def _trained_depth(config: Mapping[str, Any]) -> int:
+    """How many tokens the authors draft, where their config says."""
+    proposal, *_ = (config.get("speculators_config") or {}).get("proposal_methods") or [{}]
+    return positive(config, "ttt_length", positive(proposal, "speculative_tokens", 1))
 
 
 def _taps(config: Mapping[str, Any], source: str, target: ModelConfig) -> tuple[int, ...]:

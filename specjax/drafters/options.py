@@ -1,5 +1,6 @@
 """Checks that the checkpoint layouts of several methods share."""
 
+import dataclasses
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -7,10 +8,15 @@ from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 
 
-def layer_config(config: Mapping[str, Any], source: str, target: ModelConfig, family: str | None = None) -> ModelConfig:
+def layer_config(config: Mapping[str, Any], source: str, target: ModelConfig, qwen3: bool = False) -> ModelConfig:
     """The shape of a feature drafter's layers, checked against the target that it is to draft for."""
     layers = {"model_type": "llama", **(config.get("transformer_layer_config") or config)}
-    draft = ModelConfig.from_dict({**layers, "model_type": family} if family else layers, source)
+    draft = ModelConfig.from_dict(layers, source)
+    if qwen3:  # whatever family the config borrows its name from
+        bias = bool(layers.get("attention_bias"))
+        draft = dataclasses.replace(draft, qk_norm=True, qkv_bias=bias, out_bias=bias)
+        if not layers.get("layer_types"):
+            draft = dataclasses.replace(draft, windows=(None,) * draft.layers)
     expected = {
         "vocab_size": (draft.vocab_size, target.vocab_size),
         "num_target_layers": (config.get("num_target_layers") or target.layers, target.layers),

@@ -16,7 +16,8 @@ from specjax.step.state import Pair, init_state
 
 _TREE_TOKENS = 256  # past this many nodes in a batch the products are compute-bound, and chains pay better
 _FREE_TOKENS = 32  # an accelerator verifies this many as fast as one, so smaller options would go unused
-_MAX_SCRATCH = 256  # keys that a draft may keep outside its cache while it grows a tree
+_HOST_CACHE = 3 * 2**30  # bytes of KV cache on a CPU, unless more is asked for
+_MAX_SCRATCH = 1024  # keys that a draft may keep outside its cache while it grows a tree
 
 
 @dataclass(frozen=True)
@@ -93,8 +94,12 @@ def _shapes(settings: Settings, drafter: Drafter) -> tuple[Shape, ...]:
         )
         if drafter.has_logits and (shape.steps - 1) * shape.topk > _MAX_SCRATCH:
             raise ConfigError(f"a {shape} is too large: lower speculative_num_steps or speculative_eagle_topk")
-        return (shape,)
-    return tuple(dict.fromkeys(Shape.chain(shape.steps) for shape in shapes)) if rejection else shapes
+        shapes = (shape,)
+    elif rejection:
+        shapes = tuple(dict.fromkeys(Shape.chain(shape.steps) for shape in shapes))
+    if drafter.ids is not None and len(drafter.ids) < shapes[0].topk:
+        raise ConfigError(f"the draft has only {len(drafter.ids)} ids: set speculative_eagle_topk to no more than that")
+    return shapes
 
 
 def menu(batch: int, shapes: tuple[Shape, ...], cpu: bool) -> list[Program]:
@@ -105,9 +110,9 @@ def menu(batch: int, shapes: tuple[Shape, ...], cpu: bool) -> list[Program]:
     if not cpu:  # where a chain costs little more than plain decoding, still shorter ones would go unused
         chains = chains[: 1 if chains and chains[0].budget <= _FREE_TOKENS else 2]
     options = [option for option in options if option.shape.topk > 1] + chains
-    if batch > 1 and len(chains) > 1:
-        # The longest chain at the next one's budget: it drafts more, and pays when requests differ in difficulty.
-        options.append(Program(batch, chains[0].shape, chains[1].budget))
+    if batch > 1 and len(options) > 1 and (cpu or options[-2].budget > 2 * _FREE_TOKENS):
+        # The second narrowest at the narrowest's budget: it drafts more, and pays when requests differ in difficulty.
+        options.append(Program(batch, options[-2].shape, options[-1].budget))
     return [*options, Program.whole(batch, PLAIN)]
 
 
@@ -140,13 +145,14 @@ def _pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int)
     scratch = 4 * (nodes * config.vocab_size * 3 + chunk * config.mlp_size * 4) + 2**31
     if stats := jax.devices()[0].memory_stats():
         total, used = stats["bytes_limit"], stats["bytes_in_use"]
-        useful = sketch.slots * sketch.table_width
-    else:  # the host's memory, which is shared with others: by default take only a few contexts' worth
+    else:  # the host's memory, which is shared with others
         used = sum(leaf.nbytes for leaf in {id(leaf): leaf for leaf in jax.tree.leaves(pair)}.values())
         total, scratch = psutil.virtual_memory().available + used, scratch // 4
-        useful = sketch.table_width * (sketch.slots if settings.mem_fraction_static else min(sketch.slots, 4))
     free = total * settings.mem_fraction_static - used if settings.mem_fraction_static else total - used - scratch
     fit = max(math.floor((free - one) / page_bytes) + 1, 0)
+    useful = sketch.slots * sketch.table_width
+    if not stats and not settings.mem_fraction_static:
+        useful = min(useful, max(min(_HOST_CACHE // page_bytes, fit // 2), 1))
 
     wanted = settings.max_total_tokens
     if wanted and wanted < sketch.page_size:

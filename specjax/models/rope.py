@@ -22,6 +22,8 @@ class Rope:
     def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int) -> "Rope":
         """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
         options = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+        if any(isinstance(value, Mapping) for value in options.values()):
+            raise ConfigError("rope_parameters for each layer type are not supported")
         kind = options.get("rope_type") or options.get("type") or "default"
         if kind == "default":
             kind = options.get("type") or kind
