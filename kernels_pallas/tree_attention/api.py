@@ -17,9 +17,9 @@ def _implementation(backend: Backend) -> ModuleType:
     return importlib.import_module(f"kernels_pallas.tree_attention.{backend.removesuffix('_interpret')}")
 
 
-def padded_head_dim(backend: Backend, head_dim: int) -> int:
+def padded_head_dim(backend: Backend, head_dim: int, kv_heads: int) -> int:
     """The head size that the cache must have for this backend."""
-    return _implementation(backend).padded_head_dim(head_dim)
+    return _implementation(backend).padded_head_dim(head_dim, kv_heads)
 
 
 def unsupported(backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
@@ -59,7 +59,7 @@ def tree_attention(
         raise ValueError(f"q, k, v and the cache differ in dtype: {[x.dtype.name for x in (q, k, v, cache)]}")
     if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=cache.shape[3]):
         raise ValueError(f"the {backend} tree attention cannot run: {reason}")
-    padded = padded_head_dim(backend, head_dim)
+    padded = padded_head_dim(backend, head_dim, kv_heads)
     if cache.shape[-1] != kv_heads * padded:
         raise ValueError(f"cache rows hold {cache.shape[-1]} values, not {kv_heads} heads of {padded}")
 

@@ -40,7 +40,7 @@ def tuning_for(tiles: int, rows: int) -> Tuning:
     return Tuning(splits=min(largest, 2 ** int(math.log2(max(lanes.SMS / tiles, 1)))), stages=2)
 
 
-def padded_head_dim(head_dim: int) -> int:
+def padded_head_dim(head_dim: int, kv_heads: int) -> int:
     return pl.cdiv(head_dim, SPAN) * SPAN
 
 

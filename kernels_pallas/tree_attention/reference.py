@@ -14,7 +14,7 @@ _LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts n
 _Softmax = tuple[Array, Array, Array]
 
 
-def padded_head_dim(head_dim: int) -> int:
+def padded_head_dim(head_dim: int, kv_heads: int) -> int:
     return head_dim
 
 

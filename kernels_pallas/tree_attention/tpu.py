@@ -46,7 +46,7 @@ class _Softmax(NamedTuple):
     out: Ref  # [G, R, D]
 
 
-def padded_head_dim(head_dim: int, kv_heads: int = 1) -> int:
+def padded_head_dim(head_dim: int, kv_heads: int) -> int:
     """Cache rows must fill whole lanes. Small heads may share them, if `kv_heads` leaves none over."""
     shared = max(pl.next_power_of_2(head_dim), LANES // math.gcd(kv_heads, LANES))
     return min(shared, pl.cdiv(head_dim, LANES) * LANES)

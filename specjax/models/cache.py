@@ -41,7 +41,7 @@ class KVCache:
     def create(cls, config: ModelConfig, pool: Pool, dtype: DTypeLike) -> "KVCache":
         reason = kernel.unsupported(pool.backend, dtype=dtype, head_dim=config.head_dim, page_size=pool.page_size)
         backend: Backend = "reference" if reason else pool.backend
-        head_dim = kernel.padded_head_dim(backend, config.head_dim)
+        head_dim = kernel.padded_head_dim(backend, config.head_dim, config.kv_heads)
         shape = kernel.cache_shape(config.layers, pool.pages, pool.page_size, config.kv_heads, head_dim)
         return cls(jnp.zeros(shape, dtype), backend, reason)
 

@@ -32,7 +32,7 @@ def lowered(function, *args, **options):
 )
 def test_tree_attention(batch, queries, scratch, heads, kv_heads, head_dim, page_size, dtype):
     keys = array(dtype, batch, scratch, kv_heads, head_dim)
-    cache = array(dtype, *cache_shape(36, 6000, page_size, kv_heads, padded_head_dim("gpu", head_dim)))
+    cache = array(dtype, *cache_shape(36, 6000, page_size, kv_heads, padded_head_dim("gpu", head_dim, kv_heads)))
     integers = [array("int32", *shape) for shape in [(), (batch, 640), (batch, queries), (batch,)]]
     q, mask = array(dtype, batch, queries, heads, head_dim), array("bool", batch, queries, scratch)
     assert "mosaic_gpu" in lowered(tree_attention, q, keys, keys, mask, cache, *integers, scale=0.1)

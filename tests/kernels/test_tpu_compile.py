@@ -48,7 +48,9 @@ def write_then_attend(cache, q, kv, rows, mask, layer, table, starts, lengths):
 
 def attention_args(batch, queries, scratch, heads, kv_heads, head_dim, page_size, width, dtype):
     return (
-        Shape(cache_shape(8, 65536 // page_size, page_size, kv_heads, padded_head_dim("tpu", head_dim)), dtype),
+        Shape(
+            cache_shape(8, 65536 // page_size, page_size, kv_heads, padded_head_dim("tpu", head_dim, kv_heads)), dtype
+        ),
         Shape((batch, queries, heads, head_dim), dtype),
         Shape((2, batch, scratch, kv_heads, head_dim), dtype),
         ints(batch * scratch),
@@ -82,14 +84,9 @@ def test_attention_compiles_with_its_heads_sharded():
 
 
 def test_attention_compiles_with_heads_of_64_sharing_lanes():
-    _, q, kv, _, mask, *rest = attention_args(4, 16, 16, 32, 8, 64, 16, 512, "bfloat16")
-    cache = Shape(cache_shape(8, 4096, 16, 8, tpu.padded_head_dim(64, kv_heads=8)), q.dtype)
-    assert cache.shape[-1] == 8 * 64
-
-    def attend(cache, q, kv, mask, *rest):
-        return cache, tpu.attend(q, *kv, mask, cache, *rest, scale=0.1)
-
-    assert_in_place(compile_for(tpu_mesh(TOPOLOGY), attend, cache, q, kv, mask, *rest, donate_argnums=0), cache)
+    args = attention_args(4, 16, 16, 32, 8, 64, 16, 512, "bfloat16")
+    assert args[0].shape[-1] == 8 * 64
+    assert_in_place(compile_for(tpu_mesh(TOPOLOGY), write_then_attend, *args, donate_argnums=0), args[0])
 
 
 @pytest.mark.parametrize("rows, vocab", [(1, 259), (6, 49152), (19, 151936), (512, 262144)])

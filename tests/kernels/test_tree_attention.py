@@ -69,7 +69,7 @@ def build(case, backend):
 
     width = max(case.lengths) // size + 3
     table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
-    padded = padded_head_dim(backend, dim)
+    padded = padded_head_dim(backend, dim, case.kv_heads)
     cache = np.full((3, 2, batch * width, size, case.kv_heads, padded), np.nan, q.dtype)
     expected = np.zeros(q.shape)
     for b, length in enumerate(case.lengths):
