@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import itertools
-import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -40,17 +39,13 @@ class Load:
 
     def run(self, seconds: float) -> None:
         """Adds one figure of output tokens a second of decoding. Prefill is off the clock."""
-        core, tokens, spent = self.core, 0, 0.0
-        scheduler = core.scheduler
-        while spent < seconds:
+        core, scheduler = self.core, self.core.scheduler
+        tokens, start = core.tokens, core.seconds
+        while core.seconds < start + seconds:
             while len(scheduler.seats) + len(scheduler.waiting) < core.plan.decodes[0].batch:
                 core.add(next(self.requests))
-            full, before = not scheduler.waiting and all(r.output for r in scheduler.seats), core.tokens
-            start = time.perf_counter()
             core.step()
-            if full:
-                tokens, spent = tokens + core.tokens - before, spent + time.perf_counter() - start
-        self.speeds.append(tokens / spent)
+        self.speeds.append((core.tokens - tokens) / (core.seconds - start))
         core.abort_all("the turn is over")
         while core.busy:
             core.step()
@@ -72,8 +67,12 @@ def _workload(args: argparse.Namespace) -> tuple[Pair, list[list[int]], list[int
 
 def _plan(pair: Pair, batches: list[int], context: int) -> tuple[Plan, list[Program]]:
     """A plan of the tuner's programs and every shape whole, and which of those are the tuner's."""
+    chunk = min(2048, 32 * batches[-1])  # enough to replace requests as fast as they end
     plans = [
-        make_plan(Settings(model_path="-", max_running_requests=batch, context_length=context), pair)
+        make_plan(
+            Settings(model_path="-", max_running_requests=batch, context_length=context, chunked_prefill_size=chunk),
+            pair,
+        )
         for batch in batches
     ]
     menus = [program for batch, plan in zip(batches, plans, strict=True) for program in plan.options(batch)]
@@ -123,8 +122,8 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--plot", type=report.plot_file, help="draw speed against concurrency in this .png, .svg or .pdf file")
     args = parser.parse_args(argv)
     report.spare_input(args.prompts, args.json)
-    if not 0 <= args.chance <= 1 or not args.seconds > 0:
-        parser.error("--chance must be from 0 to 1, and --seconds positive")
+    if not 0 <= args.chance <= 1 or not args.seconds > 0 or args.max_new_tokens < 2:
+        parser.error("--chance must be from 0 to 1, --seconds positive and --max-new-tokens at least 2")
     loading.prepare_jax()
     pair, prompts, stop_ids, chance = _workload(args)
     batches, context = sorted(set(args.concurrency)), max(map(len, prompts)) + args.max_new_tokens

@@ -30,6 +30,7 @@ class Core:
         self.scheduler, self.tuner = Scheduler(runner.plan.pool), Tuner(runner.costs)
         self.rounds: Counter[Program] = Counter()
         self.passes = self.tokens = 0  # verify passes summed over requests, and the tokens that they emitted
+        self.seconds = 0.0  # that those rounds took
         self._speculative = any(program.shape.steps for program in self.plan.decodes)
         self._flight: Flight | None = None
         self._landed = 0.0
@@ -98,6 +99,7 @@ class Core:
         if program and counts:
             self.rounds[program] += 1
             self.passes, self.tokens = self.passes + len(counts), self.tokens + sum(counts)
+            self.seconds += self._landed - started
             self.tuner.observe(program, len(counts), sum(counts) - len(counts), self._landed - started)
 
 
