@@ -55,13 +55,16 @@ def _plot(path: Path, rows: list[tuple[str, dict[str, Any]]]) -> None:
 
     with rc_context({"text.parse_math": False}):  # a dollar sign in a category's name is just that
         figure = Figure(figsize=(13, max(4, 0.35 * len(rows))), layout="constrained")
-        passes, speeds, positions = figure.subplots(1, 3)
+        bars = {"tokens_a_pass": "tokens a pass"} | (
+            {"speed_up": "speed over plain"} if rows[-1][1]["speed_up"] else {}
+        )
+        *panels, positions = figure.subplots(1, len(bars) + 1)
         colours = [*(colormaps["tab20"](2 * i % 20 + i // 10 % 2) for i in range(len(rows) - 1)), "black"]
-        for axes, key, label in ((passes, "tokens_a_pass", "tokens a pass"), (speeds, "speed_up", "speed over plain")):
+        for axes, (key, label) in zip(panels, bars.items(), strict=True):
             axes.barh(range(len(rows)), [row[key] or 0 for _, row in rows], color=colours)
-            axes.set_yticks(range(len(rows)), [name[:30] if axes is passes else "" for name, _ in rows])
+            axes.set_yticks(range(len(rows)), [name[:30] if axes is panels[0] else "" for name, _ in rows])
             axes.axvline(1, color="grey", linewidth=1)
-            axes.set(xlabel=label, visible=bool(rows[-1][1][key]), ylim=(len(rows) - 0.4, -0.6))
+            axes.set(xlabel=label, ylim=(len(rows) - 0.4, -0.6))
         for (_, row), colour in zip(rows, colours, strict=True):
             shares = row["accepted_by_position"]
             positions.plot(range(1, len(shares) + 1), shares, marker="o", color=colour)
