@@ -5,6 +5,7 @@ depends on no later token. Position 0 then holds nothing, and RoPE, being relati
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -78,9 +79,8 @@ class Eagle(Drafter):
         self.head = Head.load(weights, target, hidden, layout.draft_vocab)
         self.mask_hidden: Any = nnx.data(None)
         if layout.mask_token is not None:
-            leading = (1,) * (len(weights.shapes.get("mask_hidden", (tapped,))) - 1)
-            shape = weights.shapes.get("mask_hidden", ())
-            shape = shape if shape[-2:] == (len(layout.taps), tap) else (*leading, tapped)
+            stored = weights.shapes.get("mask_hidden", ())  # layouts differ in its axes, but not in its size
+            shape = stored if math.prod(stored) == tapped else (tapped,)
             self.mask_hidden = nnx.Param(weights.take("mask_hidden", *shape).reshape(tapped))
 
     @property
