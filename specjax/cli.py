@@ -48,7 +48,7 @@ def build_parser(prog: str, description: str, settings_class: type[Settings] = S
         metavar = "{" + ",".join(choices) + "}" if choices else {int: "N", float: "X"}.get(kind, "TEXT")
         how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "metavar": metavar}
         group.add_argument(*_flags(field), dest=field.name, help=field.metadata["help"].replace("%", "%%"), **how)
-    for flag in peer_flags.RULE_OF:
+    for flag in sorted(peer_flags.RULE_OF.keys() - parser._option_string_actions):  # a setting beats a rule
         action = "store_true" if flag in peer_flags.SWITCHES else "store"
         parser.add_argument(flag, dest=flag, action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     return parser
