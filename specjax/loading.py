@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
+from jax.sharding import Mesh
 
 from kernels_pallas.backend import Backend, native_backend
 from specjax.drafters.base import Drafter
@@ -19,6 +20,7 @@ from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.models.hub import model_folder, read_json
+from specjax.models.sharding import make_mesh
 from specjax.models.weights import Checkpoint, RandomWeights, Weights
 from specjax.settings import Settings
 from specjax.step.state import Pair
@@ -54,11 +56,16 @@ def resolve_dtype(name: str) -> np.dtype:
     return jnp.dtype(name if name != "auto" else "float32" if jax.default_backend() == "cpu" else "bfloat16")
 
 
-def resolve_backend(kernels: str) -> tuple[Backend, str | None]:
+def resolve_backend(kernels: str, chip: jax.Device | None = None) -> tuple[Backend, str | None]:
     """The kernels to run, and the reason if they are not Pallas's."""
     if kernels == "interpret":
         return "tpu_interpret", None
-    return ("reference", "as asked") if kernels == "reference" else native_backend(jax.devices()[0])
+    return ("reference", "as asked") if kernels == "reference" else native_backend(chip or jax.local_devices()[0])
+
+
+def mesh_for(settings: Settings) -> Mesh | None:
+    sizes = (settings.dp_size, settings.cp_size, settings.tp_size)
+    return make_mesh(*sizes) if max(sizes) > 1 else None
 
 
 def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:

@@ -79,6 +79,16 @@ class Settings(Checked):
     page_size: int | None = setting(None, "tokens in a page (default: 64, or 16 on a CPU)", "--block-size", high=4096)
     random_seed: int | None = setting(None, "seeds the requests that bring no seed", "--seed", low=0, high=2**64)
 
+    tp_size: int = setting(1, "devices that share each weight (default: 1)", "--tp", "--tensor-parallel-size")
+    dp_size: int = setting(
+        1, "ranks, each with its own requests and cache (default: 1)", "--dp", "--data-parallel-size"
+    )
+    cp_size: int = setting(1, "devices that share each request's pages (default: 1)", "--context-parallel-size")
+    nnodes: int = setting(1, "hosts in the mesh (default: 1)")
+    node_rank: int = setting(0, "this host's number; host 0 serves (default: 0)", low=0)
+    dist_init_addr: str | None = setting(None, "HOST:PORT, where host 0 waits for the others")
+    distributed: bool = setting(False, "let JAX discover the hosts, as on a TPU pod")
+
     speculative_algorithm: str | None = setting(
         None, "the method (default: read from the draft, or none)", "--speculative-algo", choices=ALGORITHMS
     )
@@ -86,6 +96,7 @@ class Settings(Checked):
         None, "the draft: a Hub id or a folder", "--speculative-draft", "--speculative-draft-model"
     )
     speculative_draft_model_revision: str | None = setting(None, "the draft's branch, tag or commit on the Hub")
+    speculative_draft_tp_size: int | None = setting(None, "1 keeps a whole draft on each device (default: tp_size)")
     speculative_num_steps: int | None = setting(None, "draft depth; pins the shape", high=MAX_NODES - 1)
     speculative_eagle_topk: int | None = setting(None, "children of a node, 1 for a chain; pins the shape", high=32)
     speculative_num_draft_tokens: int | None = setting(
@@ -112,6 +123,7 @@ class Settings(Checked):
         if not self.model_path:
             raise ConfigError("model_path is required: a Hub id or a folder")
         self._check_speculation()
+        self._check_mesh()
 
     @property
     def pinned(self) -> bool:
@@ -121,6 +133,19 @@ class Settings(Checked):
     def block_drafts(self) -> int | None:
         dflash = self.speculative_dflash_block_size
         return self.speculative_dspark_block_size or (dflash - 1 if dflash else None)
+
+    def _check_mesh(self) -> None:
+        if self.speculative_draft_tp_size not in (None, 1, self.tp_size):
+            raise ConfigError(f"speculative_draft_tp_size must be 1 or tp_size ({self.tp_size})")
+        if self.page_size and self.page_size % self.cp_size:
+            raise ConfigError(f"page_size {self.page_size} must be a multiple of cp_size {self.cp_size}")
+        if self.distributed and (self.nnodes > 1 or self.node_rank or self.dist_init_addr):
+            raise ConfigError("distributed discovers the hosts: leave out nnodes, node_rank and dist_init_addr")
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(f"node_rank {self.node_rank} must be below nnodes ({self.nnodes})")
+        host, _, port = (self.dist_init_addr or "").rpartition(":")
+        if self.nnodes > 1 and not (host and port.isdecimal() and 0 < int(port) < 2**16):
+            raise ConfigError(f"nnodes {self.nnodes} needs dist_init_addr as HOST:PORT, got {self.dist_init_addr!r}")
 
     def _check_speculation(self) -> None:
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path

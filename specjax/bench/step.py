@@ -78,8 +78,8 @@ class Case:
             extra = {"context": context, "forced_tokens_a_pass": (after - before) / rounds / row.batch}
         if profiled:
             extra["profile"] = profile.kernel_times(once, min(rounds, 10))
-        program = self.runner.programs[core.plan.prefills[0] if row.prefill else core.plan.decodes[0]]
-        self.runner.release()
+        program = self.runner.device.programs[core.plan.prefills[0] if row.prefill else core.plan.decodes[0]]
+        self.runner.device.release()
         return {
             "name": row.name,
             "ms": 1e3 * seconds,
@@ -164,7 +164,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     pair = functools.cache(lambda shape, method: Pair(target(shape), random_drafter(method, shape, target(shape))))
     cases = [Case(row, pair(row.shape, row.drafter), args.rounds, args.kernels) for row in tqdm(rows, "Tracing")]
     for case in cases:
-        case.runner.wait()  # no row is timed while another's compiler takes the host's cores
+        case.runner.device.wait()  # no row is timed while another's compiler takes the host's cores
     results = [case.measure(ceilings, args.profile) for case in tqdm(cases, "Timing")]
 
     device = report.device_name()

@@ -39,10 +39,10 @@ class Load:
 
     def run(self, seconds: float) -> None:
         """Adds one figure of output tokens a second of decoding. Prefill is off the clock."""
-        core, scheduler = self.core, self.core.scheduler
+        core = self.core
         tokens, start = core.tokens, core.seconds
         while core.seconds < start + seconds:
-            while len(scheduler.seats) + len(scheduler.waiting) < core.plan.decodes[0].batch:
+            while core.ranks.running + core.ranks.waiting < core.plan.decodes[0].batch:
                 core.add(next(self.requests))
             core.step()
         self.speeds.append((core.tokens - tokens) / (core.seconds - start))
@@ -136,7 +136,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     good, useless = (pair._replace(drafter=Forced(pair.drafter, c)) for c in (chance, 0))
     bare = pair._replace(drafter=Drafter())
     runner, plain = Runner(good, plan, True, FORCED_STEP), Runner(bare, _plan(bare, batches, context)[0], True)
-    plain.wait()
+    plain.device.wait()
     runner.warm_up()
     plain.warm_up()
 
@@ -148,7 +148,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
         loads |= {name: Load(runner, menu, requests()) for name in ("good", "useless")}
         loads["plain"] = Load(plain, [Program.whole(batch, PLAIN)], requests())
         for _, (name, load) in itertools.product(range(_TURNS), loads.items()):  # in turns, so that drift is shared
-            runner.weights = jax.tree.leaves(useless if name == "useless" else good)
+            runner.device.weights = jax.tree.leaves(useless if name == "useless" else good)
             load.run(args.seconds)
         speeds = {name: float(np.mean(load.speeds)) for name, load in loads.items()}
         best = max([*map(str, pinned), "plain"], key=speeds.__getitem__)

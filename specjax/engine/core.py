@@ -8,9 +8,10 @@ import numpy as np
 from jaxtyping import Array, Int
 
 from specjax.engine.plan import Plan, Program
+from specjax.engine.ranks import Ranks, busiest, place
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
-from specjax.engine.scheduler import Scheduler, Seat
+from specjax.engine.scheduler import Seat
 from specjax.engine.tuner import Tuner
 
 
@@ -27,7 +28,7 @@ class Core:
     def __init__(self, runner: Runner, plan: Plan | None = None) -> None:
         """`plan` may narrow the runner's to some of its programs."""
         self.runner, self.plan = runner, plan or runner.plan
-        self.scheduler, self.tuner = Scheduler(runner.plan.pool), Tuner(runner.costs)
+        self.ranks, self.tuner = Ranks(self.plan.pool, self.plan.ranks), Tuner(runner.costs, self.plan.ranks)
         self.rounds: Counter[Program] = Counter()
         self.passes = self.tokens = 0  # verify passes summed over requests, and the tokens that they emitted
         self.seconds = 0.0  # that those rounds took
@@ -37,20 +38,20 @@ class Core:
 
     @property
     def busy(self) -> bool:
-        return bool(self._flight or self.scheduler.seats or self.scheduler.waiting)
+        return bool(self._flight or self.ranks.running or self.ranks.waiting)
 
     def add(self, request: Request) -> None:
         if request.length >= request.limit:
             request.end({"type": "length", "length": 0})
         else:
-            self.scheduler.waiting.append(request)
+            self.ranks.add(request)
 
     def abort(self, request: Request, message: str) -> None:
-        self.scheduler.remove(request)
+        self.ranks.remove(request)
         request.end({"type": "abort", "message": message})
 
     def abort_all(self, message: str) -> None:
-        for request in [*self.scheduler.seats, *self.scheduler.waiting]:
+        for request in self.ranks.requests():
             self.abort(request, message)
 
     def step(self) -> None:
@@ -62,19 +63,22 @@ class Core:
             self._digest(previous)
 
     def _prefill(self) -> Flight | None:
-        if not (tiles := self.scheduler.next_tiles(self.plan.tile, self.plan.chunk)):
+        if not (tiles := self.ranks.next_tiles(self.plan.tile, self.plan.chunk)):
             return None
-        rows, now = {row: tile.seat for row, tile in enumerate(tiles) if tile.final}, time.perf_counter()
-        return self._take_off(Flight(self.runner.prefill(tiles), rows, None, now))
+        seats = [tile.seat for tile in tiles]
+        size = next(size for size in self.plan.prefills if size >= busiest(seats))
+        placed = dict(zip(place(seats, size), tiles, strict=True))
+        rows, now = {row: tile.seat for row, tile in placed.items() if tile.final}, time.perf_counter()
+        return self._take_off(Flight(self.runner.prefill(size, placed), rows, None, now))
 
     def _decode(self) -> Flight | None:
-        if not (seats := self.scheduler.decodable()):
+        if not (seats := self.ranks.decodable()):
             return None
-        program = self.tuner.choose(self.plan.options(len(seats)), len(seats))
-        if not (seats := self.scheduler.reserve(seats, _longest_run(program))):
+        program = self.tuner.choose(self.plan.options(busiest(seats)), len(seats))
+        if not (seats := self.ranks.reserve(seats, _longest_run(program))):
             return None
-        now = time.perf_counter()
-        return self._take_off(Flight(self.runner.decode(program, seats), dict(enumerate(seats)), program, now))
+        rows, now = dict(zip(place(seats, program.batch), seats, strict=True)), time.perf_counter()
+        return self._take_off(Flight(self.runner.decode(program, rows), rows, program, now))
 
     def _take_off(self, flight: Flight) -> Flight:
         for seat in flight.rows.values():
@@ -91,11 +95,11 @@ class Core:
             seat.flights -= 1
             seat.ahead -= _longest_run(program)
             count, *tokens = result[row]
-            if count and self.scheduler.holds(seat):
+            if count and self.ranks.holds(seat):
                 counts.append(count)
                 seat.request.commit(tokens[:count], drafts)
                 if seat.request.finish_reason:
-                    self.scheduler.remove(seat.request)
+                    self.ranks.remove(seat.request)
         if program and counts:
             self.rounds[program] += 1
             self.passes, self.tokens = self.passes + len(counts), self.tokens + sum(counts)

@@ -11,12 +11,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
 
 from specjax import loading
+from specjax.engine import startup
 from specjax.engine.core import Core
 from specjax.engine.encode import encode, encode_chat
 from specjax.engine.params import SamplingParams, token_ids
-from specjax.engine.plan import make_plan
 from specjax.engine.request import Reply, Request
-from specjax.engine.runner import Runner
 from specjax.engine.text import TextStream
 from specjax.engine.worker import Worker
 from specjax.errors import EngineError, RequestError
@@ -47,14 +46,8 @@ class Engine:
         self._end_ids = sorted(ends - {None})
         self._seeds = random.Random(self.settings.random_seed)
 
-        self.pair = loading.load_pair(self.settings, drafter, progress)
-        plan = self._plan = make_plan(self.settings, self.pair)
-        log.info("Kernels: %s", plan.kernels)
-        log.info("KV cache: %d tokens in pages of %d", plan.pool.pages * plan.pool.page_size, plan.pool.page_size)
-        choice = "pinned to a" if self.settings.pinned else "tuned as it runs, up to a"
-        if plan.decodes[0].shape.steps:
-            log.info("Speculation: %s, %s %s", self.pair.drafter.name, choice, plan.decodes[0].shape)
-        self._worker = Worker(Core(Runner(self.pair, plan, progress).warm_up()))
+        self.pair, runner = startup.lead(self.settings, drafter, progress)
+        self._plan, self._worker = runner.plan, Worker(Core(runner))
         self._close = weakref.finalize(self, self._worker.close)
 
     @property
@@ -160,11 +153,11 @@ class Engine:
         pinned = plan.decodes[0].shape if self.settings.pinned else None
         live = {
             "avg_spec_accept_length": core.tokens / max(core.passes, 1),
-            "running_requests": len(core.scheduler.seats),
-            "waiting_requests": len(core.scheduler.waiting),
-            "free_pages": len(core.scheduler.free_pages),
-            "total_pages": plan.pool.pages,
-            "preemptions": core.scheduler.preemptions,
+            "running_requests": core.ranks.running,
+            "waiting_requests": core.ranks.waiting,
+            "free_pages": sum(len(scheduler.free_pages) for scheduler in core.ranks.schedulers),
+            "total_pages": plan.pool.pages * plan.ranks,
+            "preemptions": sum(scheduler.preemptions for scheduler in core.ranks.schedulers),
             "rounds": {f"batch {p.batch}: {p}": count for p, count in dict(core.rounds).items()},
         }
         return dataclasses.asdict(self.settings) | {

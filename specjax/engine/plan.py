@@ -1,13 +1,12 @@
 """Settles, before anything compiles, which programs the engine runs and how much memory its cache gets."""
 
-import math
 from dataclasses import dataclass
 
 import jax
-import psutil
 
 from specjax.drafters.base import Drafter
 from specjax.drafters.tree import PLAIN, Shape
+from specjax.engine import memory
 from specjax.errors import ConfigError
 from specjax.loading import resolve_backend
 from specjax.models.cache import KVCache, Pool
@@ -16,7 +15,6 @@ from specjax.step.state import Pair, init_state
 
 _TREE_TOKENS = 256  # past this many nodes in a batch the products are compute-bound, and chains pay better
 _FREE_TOKENS = 32  # an accelerator verifies this many as fast as one, so smaller options would go unused
-_HOST_CACHE = 3 * 2**30  # bytes of KV cache on a CPU, unless more is asked for
 _MAX_SCRATCH = 1024  # keys that a draft may keep outside its cache while it grows a tree
 
 
@@ -46,6 +44,7 @@ class Plan:
     decodes: tuple[Program, ...]  # by ascending batch
     rejection: bool
     kernels: str  # which kernels run, and why if not Pallas's
+    ranks: int = 1  # each has a pool, and a batch in every step
 
     def options(self, requests: int) -> list[Program]:
         """The programs of the smallest batch that holds this many."""
@@ -53,8 +52,9 @@ class Plan:
         return [program for program in self.decodes if program.batch == batch]
 
 
-def make_plan(settings: Settings, pair: Pair) -> Plan:
-    cpu = jax.default_backend() == "cpu"
+def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, free: memory.Free | None = None) -> Plan:
+    """For this machine, or for a chip that is not here and would have `free` memory."""
+    cpu = (chip or jax.local_devices()[0]).platform == "cpu"
     slots = settings.max_running_requests or (8 if cpu else 48)
     context = settings.context_length or pair.target.config.context_length
     chunk = min(settings.chunked_prefill_size or (128 if cpu else 2048), context * slots)
@@ -66,13 +66,14 @@ def make_plan(settings: Settings, pair: Pair) -> Plan:
         for program in ([Program.whole(batch, shapes[0])] if settings.pinned else menu(batch, shapes, cpu))
     )
 
-    backend, reason = resolve_backend(settings.kernels)
-    sketch = Pool(slots, context, 1, settings.page_size or (16 if cpu else 64), backend)
+    backend, reason = resolve_backend(settings.kernels, chip)
+    sketch = Pool(slots, context, 1, settings.page_size or (16 if cpu else 64) * settings.cp_size, backend)
     tokens = max(program.batch * program.shape.nodes for program in decodes)
-    pool = Pool(slots, context, _pages(settings, pair, sketch, tokens, chunk), sketch.page_size, backend)
+    pages = memory.pages(settings, pair, sketch, tokens, chunk, free or memory.measure(pair))
+    pool = Pool(slots, context, pages, sketch.page_size, backend)
     kernels = _describe_kernels(settings, pair, pool, reason)
     rejection = settings.speculative_use_rejection_sampling
-    return Plan(pool, chunk, tile, _buckets(-(-chunk // tile), cpu), decodes, rejection, kernels)
+    return Plan(pool, chunk, tile, _buckets(-(-chunk // tile), cpu), decodes, rejection, kernels, settings.dp_size)
 
 
 def _buckets(largest: int, cpu: bool) -> tuple[int, ...]:
@@ -130,37 +131,3 @@ def _describe_kernels(settings: Settings, pair: Pair, pool: Pool, reason: str | 
     if len(set(paths.values())) == 1:
         return paths["target"]
     return "; ".join(f"{owner}: {path}" for owner, path in paths.items())
-
-
-def _pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int) -> int:
-    """As many pages as were asked for, or as fit beside the weights and a step's scratch memory."""
-
-    def state_bytes(pages: int) -> int:
-        pool = Pool(sketch.slots, sketch.context_length, pages, sketch.page_size, sketch.backend)
-        state = jax.eval_shape(lambda weights: init_state(weights, pool), pair)
-        return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(state))
-
-    one = state_bytes(1)
-    page_bytes, config = state_bytes(2) - one, pair.target.config
-    scratch = 4 * (nodes * config.vocab_size * 3 + chunk * config.mlp_size * 4) + 2**31
-    if stats := jax.devices()[0].memory_stats():
-        total, used = stats["bytes_limit"], stats["bytes_in_use"]
-    else:  # the host's memory, which is shared with others
-        used = sum(leaf.nbytes for leaf in {id(leaf): leaf for leaf in jax.tree.leaves(pair)}.values())
-        total, scratch = psutil.virtual_memory().available + used, scratch // 4
-    free = total * settings.mem_fraction_static - used if settings.mem_fraction_static else total - used - scratch
-    fit = max(math.floor((free - one) / page_bytes) + 1, 0)
-    useful = sketch.slots * sketch.table_width
-    if not stats and not settings.mem_fraction_static:
-        useful = min(useful, max(min(_HOST_CACHE // page_bytes, fit // 2), 1))
-
-    wanted = settings.max_total_tokens
-    if wanted and wanted < sketch.page_size:
-        raise ConfigError(f"max_total_tokens {wanted} is less than one page; page_size is {sketch.page_size}")
-    if fit < (wanted or sketch.page_size) // sketch.page_size:
-        raise ConfigError(
-            f"the weights leave memory for {fit * sketch.page_size} cached tokens: "
-            + (f"lower max_total_tokens from {wanted}" if wanted and fit else "raise mem_fraction_static")
-        )
-    # Rounded down a little, so that a few bytes more or less do not change the shapes and miss the compilation cache.
-    return wanted // sketch.page_size if wanted else min(fit - fit % (1 << max(fit.bit_length() - 7, 0)), useful)

@@ -17,6 +17,7 @@ class Seat:
     unread: list[int]  # tokens that prefill has yet to be given
     read: int = 0
     pages: list[int] = field(default_factory=list)
+    rank: int = 0
     # The runs of the steps in flight are unknown: each has at least one token, and together at most `ahead`.
     flights: int = 0
     ahead: int = 0
@@ -35,8 +36,8 @@ class Scheduler:
     The device runs steps in order, so a page or slot may be handed on while a step that uses it is in flight.
     """
 
-    def __init__(self, pool: Pool) -> None:
-        self.pool = pool
+    def __init__(self, pool: Pool, rank: int = 0) -> None:
+        self.pool, self.rank = pool, rank
         self.waiting: deque[Request] = deque()
         self.seats: dict[Request, Seat] = {}  # oldest first
         self.free_pages = list(range(pool.pages))[::-1]
@@ -45,6 +46,10 @@ class Scheduler:
 
     def holds(self, seat: Seat) -> bool:
         return self.seats.get(seat.request) is seat
+
+    def cached(self, request: Request) -> int:
+        """How many of the request's tokens would not need prefill here."""
+        return 0
 
     def remove(self, request: Request) -> None:
         if seat := self.seats.pop(request, None):
@@ -92,7 +97,8 @@ class Scheduler:
                 return
             request = self.waiting.popleft()
             pages = [self.free_pages.pop() for _ in range(needed)]
-            self.seats[request] = Seat(request, self._free_slots.pop(), request.prompt + request.output, pages=pages)
+            tokens = request.prompt + request.output
+            self.seats[request] = Seat(request, self._free_slots.pop(), tokens, pages=pages, rank=self.rank)
 
     def _pages_for(self, request: Request, more: int) -> int:
         # Verify writes only accepted tokens, so a tree needs no room beyond the request's own limit.

@@ -49,10 +49,10 @@ def _curve(program: Program, requests: int) -> np.ndarray:
 
 
 class Tuner:
-    def __init__(self, costs: Mapping[Program, float]) -> None:
+    def __init__(self, costs: Mapping[Program, float], ranks: int = 1) -> None:
         self.costs = dict(costs)  # seconds, up to a factor that all programs of a batch size share
         self._factors: dict[int, float] = defaultdict(lambda: 1.0)
-        self._curve = functools.cache(_curve)
+        self._curve = functools.cache(lambda program, requests: _curve(program, -(-requests // ranks)))
         self.chance, self._weight = 0.6, 2.0  # hopeful at first, but easily put right
         self._own: dict[Program, tuple[float, float, int]] = {}  # drafts accepted, request-rounds, and as of when
         self._rounds = 0

@@ -50,7 +50,7 @@ class Worker:
             self._fail(f"the engine stopped: {error!r}")
         self._read_inbox(wait=False)
         self.core.abort_all(self.failure or "")
-        self.core.runner.release()
+        self.core.runner.device.release()
 
     def _read_inbox(self, wait: bool) -> None:
         while wait or not self._inbox.empty():

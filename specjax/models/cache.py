@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas import tree_attention as kernel
 from kernels_pallas.backend import Backend
 from specjax.models.config import ModelConfig
+from specjax.models.sharding import spec
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,8 @@ class KVCache:
     backend: Backend = field(metadata={"static": True})
     # Why this cache uses the reference although the pool asked for kernels. Start-up reports it.
     fallback: str | None = field(metadata={"static": True})
+    shards: int = field(default=1, metadata={"static": True})  # devices that share its heads
+    stripes: int = field(default=1, metadata={"static": True})  # devices that share each page's tokens
 
     @classmethod
     def create(cls, config: ModelConfig, pool: Pool, dtype: DTypeLike) -> "KVCache":
@@ -48,6 +52,10 @@ class KVCache:
     @property
     def page_size(self) -> int:
         return self.data.shape[3]
+
+    @property
+    def spec(self) -> PartitionSpec:
+        return spec(None, None, None, "page_tokens", "kv_heads", shards=self.shards)
 
     def write(
         self,

@@ -1,0 +1,114 @@
+"""The engine's side of the device or mesh: the weights, the state and the compiled programs."""
+
+import functools
+import threading
+from collections.abc import Callable, Hashable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
+
+import jax
+import numpy as np
+from jax.sharding import PartitionSpec
+from jaxtyping import Array
+from tqdm.auto import tqdm
+
+from specjax.engine import spmd, traces
+from specjax.engine.lockstep import Link
+from specjax.models.cache import Pool
+from specjax.models.sharding import put
+from specjax.step.state import Pair, State, init_state
+
+# A function (weights, state, *inputs) -> (state, results) of flat lists, whose repr tells it from all others,
+# and inputs for it. Inputs and results have a leading axis of rows, those of one rank after those of another.
+Job = tuple[Callable[..., Any], tuple[np.ndarray, ...]]
+
+
+class Device:
+    """Build it under the mesh, if there is one. All that it is told to do, the other hosts' are told too."""
+
+    def __init__(self, pair: Pair, pool: Pool, link: Link | None = None) -> None:
+        # Flattened once: walking the modules at every call would take longer than the launch.
+        self.weights, self._description = jax.tree.leaves(pair), traces.describe(pair)
+        # One rank's weights and state, with shapes for leaves.
+        self.sketch: tuple[Pair, State] = (traces.sketch(pair), spmd.sketch_state(pair, pool))
+        self._mesh, self._link = jax.sharding.get_mesh(), link
+        if self._mesh.empty:
+            self._state = jax.tree.leaves(jax.jit(init_state, static_argnums=1)(pair, pool))
+        else:
+            self.weights = spmd.on_mesh(self.weights, self._mesh)
+            self._state = spmd.initial_state(pair, pool, self._mesh)(self.weights)
+        self.programs: dict[Any, Any] = {}
+        self._numbers: dict[Hashable, int] = {}
+
+    def compile(self, jobs: Mapping[Any, Job], progress: bool = False) -> None:
+        """Starts compiling every program, side by side. Missing traces are made by helpers, or else right here."""
+        folder, helpers = traces.folder(), traces.helpers()
+        pool, turns = ThreadPoolExecutor(min(traces.cores(), 16)), threading.Semaphore(helpers)
+
+        def lower(function: Callable[..., Any], args: tuple) -> Any:
+            return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)
+
+        def with_helper(trace: traces.Trace, args: tuple) -> Any:
+            with turns:
+                function = trace.make_elsewhere()
+            return lower(function, args).compile()
+
+        def start(step: Callable[..., Any], args: tuple) -> Callable[[], Any]:
+            if not self._mesh.empty:
+                return spmd.program(step, self.sketch[1], self._mesh).lower(*args).compile
+            if not folder or not self._description:
+                return lower(step, args).compile
+            trace = traces.Trace(step, args, f"{self._description} {step}", folder)
+            if (stored := trace.read()) or helpers < 2:
+                return lower(stored or trace.make(), args).compile
+            return functools.partial(with_helper, trace, args)
+
+        self._bar = tqdm(total=len(jobs), desc="Compiling", disable=not progress)
+        self._compiling: dict[Any, Future] = {}
+        for key, (step, inputs) in jobs.items():
+            self._compiling[key] = pool.submit(start(step, (self.weights, self._state, *inputs)))
+            self._compiling[key].add_done_callback(lambda _: self._bar.update())
+        self._numbers = {key: number for number, key in enumerate(jobs)}
+        pool.shutdown(wait=False)
+
+    def wait(self) -> None:
+        self.programs = {key: future.result() for key, future in self._compiling.items()}
+        self._bar.close()
+
+    def launch(self, key: Any, *inputs: np.ndarray) -> Any:
+        """Returns at once, with the program's results on their way to the host."""
+        if self._link:
+            self._link.send(self._numbers[key], inputs)
+        self._state, results = self.programs[key](self.weights, self._state, *inputs)
+        for result in jax.tree.leaves(results):
+            result.copy_to_host_async()
+        return results
+
+    def fill(self, field: str, value: int) -> None:
+        """Sets every entry of one of the state's arrays."""
+        if self._link:
+            self._link.send(field, [np.asarray(value)])
+        state = jax.tree.unflatten(jax.tree.structure(self.sketch[1]), self._state)
+        old: Array = getattr(state, field)
+        full = np.full(old.shape, value, old.dtype)
+        with jax.set_mesh(self._mesh):
+            new = put(old.shape, getattr(old.sharding, "spec", PartitionSpec()), full.__getitem__)
+        self._state = jax.tree.leaves(state._replace(**{field: new}))
+
+    def follow(self) -> None:
+        """On a host other than the first: does what that one does, until it closes."""
+        assert self._link
+        self.wait()
+        keys = list(self.programs)
+        for order, arrays in self._link.receive():
+            if isinstance(order, str):
+                self.fill(order, int(arrays[0]))
+            else:
+                self.launch(keys[order], *arrays)
+        jax.block_until_ready(self._state)
+
+    def release(self) -> None:
+        """Frees the caches now, whoever still refers to this object."""
+        for array in self._state:
+            array.delete()
+        self.weights = []

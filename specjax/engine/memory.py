@@ -1,0 +1,76 @@
+"""Sizes the cache from the memory that each device has left."""
+
+import dataclasses
+import math
+from typing import NamedTuple
+
+import jax
+import numpy as np
+import psutil
+from jax.experimental import multihost_utils
+
+from specjax.engine.spmd import sketch_state
+from specjax.errors import ConfigError
+from specjax.models.cache import KVCache, Pool
+from specjax.settings import Settings
+from specjax.step.state import Pair
+
+_HOST_CACHE = 3 * 2**30  # bytes of KV cache on a CPU, unless more is asked for
+
+
+class Free(NamedTuple):
+    """One device's memory, in bytes, once the weights are loaded."""
+
+    total: int
+    used: int
+    host: bool = False  # whether it is the host's, which is shared with others
+
+
+def weight_bytes(pair: Pair) -> int:
+    """On each device."""
+    leaves = {id(leaf): leaf for leaf in jax.tree.leaves(pair)}.values()
+    shapes = ((x.sharding.shard_shape(x.shape) if getattr(x, "sharding", None) else x.shape, x.dtype) for x in leaves)
+    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+
+
+def state_bytes(pair: Pair, pool: Pool) -> int:
+    """On each device."""
+    parts = jax.tree.leaves(sketch_state(pair, pool), is_leaf=lambda part: isinstance(part, KVCache))
+    arrays = ((part.data, part.shards * part.stripes) if isinstance(part, KVCache) else (part, 1) for part in parts)
+    return sum(array.size * array.dtype.itemsize // devices for array, devices in arrays)
+
+
+def measure(pair: Pair) -> Free:
+    """Of the fullest device that this host has in the mesh."""
+    mesh = jax.sharding.get_mesh()
+    devices = jax.local_devices()[:1] if mesh.empty else mesh.local_devices
+    if stats := [stats for device in devices if (stats := device.memory_stats())]:
+        return Free(min(s["bytes_limit"] for s in stats), max(s["bytes_in_use"] for s in stats))
+    used = weight_bytes(pair)
+    return Free(psutil.virtual_memory().available // len(devices) + used, used, host=True)
+
+
+def pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int, memory: Free) -> int:
+    """As many pages as were asked for, or as fit beside the weights and a step's scratch memory."""
+    one, two = (state_bytes(pair, dataclasses.replace(sketch, pages=count)) for count in (1, 2))
+    page_bytes, config, fraction = two - one, pair.target.config, settings.mem_fraction_static
+    scratch = 4 * (nodes * config.vocab_size * 3 + chunk * config.mlp_size * 4) // settings.tp_size + 2**31
+    limit = memory.total * fraction if fraction else memory.total - (scratch // 4 if memory.host else scratch)
+    fit = max(math.floor((limit - memory.used - one) / page_bytes) + 1, 0)
+    if jax.process_count() > 1:  # every host must compile the same shapes
+        with jax.set_mesh(None):
+            fit = int(multihost_utils.process_allgather(np.int32(min(fit, 2**31 - 1))).min())
+    useful = sketch.slots * sketch.table_width
+    if memory.host and not fraction:
+        useful = min(useful, max(min(_HOST_CACHE // page_bytes, fit // 2), 1))
+
+    wanted = settings.max_total_tokens
+    if wanted and wanted < sketch.page_size:
+        raise ConfigError(f"max_total_tokens {wanted} is less than one page; page_size is {sketch.page_size}")
+    if fit < (wanted or sketch.page_size) // sketch.page_size:
+        raise ConfigError(
+            f"the weights leave memory for {fit * sketch.page_size} cached tokens: "
+            + (f"lower max_total_tokens from {wanted}" if wanted and fit else "raise mem_fraction_static")
+        )
+    # Rounded down a little, so that a few bytes more or less do not change the shapes and miss the compilation cache.
+    return wanted // sketch.page_size if wanted else min(fit - fit % (1 << max(fit.bit_length() - 7, 0)), useful)

@@ -1,0 +1,61 @@
+"""Turns one rank's steps into programs for a whole mesh. The ranks' states lie side by side on the leading axis."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from kernels_pallas.mesh import DP
+from specjax.engine.traces import sketch
+from specjax.models.cache import KVCache, Pool
+from specjax.models.sharding import per_rank
+from specjax.step.state import Pair, State, init_state
+
+_SHARED, _OWN = PartitionSpec(), PartitionSpec(DP)
+
+
+def sketch_state(pair: Pair, pool: Pool) -> State:
+    return sketch(jax.eval_shape(lambda weights: init_state(weights, pool), pair))
+
+
+def state_shardings(state: State, mesh: Mesh) -> list[NamedSharding]:
+    """For each leaf. Within a rank, the caches are split and all else is on every device."""
+    parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, KVCache))
+    specs = (PartitionSpec(DP, *part.spec[1:]) if isinstance(part, KVCache) else _OWN for part in parts)
+    return [NamedSharding(mesh, spec) for spec in specs]
+
+
+def on_mesh(weights: list[Array], mesh: Mesh) -> list[Array]:
+    """Replicates those weights that were made apart from the mesh, as a drafter of the user's own may be."""
+    everywhere = NamedSharding(mesh, _SHARED)
+    return [
+        x if getattr(getattr(x, "sharding", 0), "mesh", 0) == mesh else jax.device_put(x, everywhere) for x in weights
+    ]
+
+
+def initial_state(pair: Pair, pool: Pool, mesh: Mesh) -> Any:
+    """A jitted function from the weights to the leaves of every rank's empty state."""
+
+    def init(weights: list[Array]) -> list[Array]:
+        state = init_state(jax.tree.unflatten(jax.tree.structure(pair), weights), pool)
+        return [jnp.atleast_1d(leaf) for leaf in jax.tree.leaves(state)]
+
+    return jax.jit(per_rank(init, _SHARED, _OWN), out_shardings=state_shardings(sketch_state(pair, pool), mesh))
+
+
+def program(step: Callable[..., Any], state: State, mesh: Mesh) -> Any:
+    """`step`, jitted. Every host gives it all ranks' rows, and gets all ranks' results."""
+
+    def one_rank(weights: list[Array], leaves: list[Array], inputs: tuple[Array, ...]) -> tuple[list[Array], Any]:
+        leaves = [leaf.reshape(own.shape) for leaf, own in zip(leaves, jax.tree.leaves(state), strict=True)]
+        leaves, results = step(weights, leaves, *inputs)
+        return [jnp.atleast_1d(leaf) for leaf in leaves], results
+
+    def run(weights: list[Array], leaves: list[Array], *inputs: Array) -> tuple[list[Array], Any]:
+        inputs = jax.lax.with_sharding_constraint(inputs, _SHARED)
+        return per_rank(one_rank, (_SHARED, _OWN, _OWN), _OWN)(weights, leaves, inputs)
+
+    return jax.jit(run, donate_argnums=1, out_shardings=(state_shardings(state, mesh), NamedSharding(mesh, _SHARED)))

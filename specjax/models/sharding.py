@@ -1,0 +1,102 @@
+"""How arrays lie on the mesh in context: one table from logical axes to mesh axes.
+
+Code outside the kernels sees whole arrays, with or without a mesh.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental import mesh_utils
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jaxtyping import Array
+
+from kernels_pallas import mesh
+from kernels_pallas.mesh import CP, DP, TP
+from specjax.errors import ConfigError
+
+AXES = {
+    "heads": TP,
+    "kv_heads": TP,
+    "mlp": TP,
+    "vocab": TP,
+    "tokens": TP,  # the residual stream's rows, in prefill
+    "page_tokens": CP,  # so each device holds a stripe of every page, and an even share of any context
+    "hidden": None,
+}
+
+
+def make_mesh(dp: int = 1, cp: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """A mesh over the first devices, with the busiest axis on the closest ones."""
+    devices, shape = jax.devices() if devices is None else devices, (dp, cp, tp)
+    if math.prod(shape) > len(devices):
+        raise ConfigError(
+            f"dp_size {dp}, cp_size {cp} and tp_size {tp} need {math.prod(shape)} devices, but there are {len(devices)}"
+        )
+    if math.prod(shape) < len(devices):  # only a whole slice has a torus to follow
+        return Mesh(np.reshape(np.array(devices[: math.prod(shape)]), shape), (DP, CP, TP))
+    return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), (DP, CP, TP))
+
+
+def spec(*axes: str | None, shards: int) -> PartitionSpec:
+    """For an array with these logical axes, in a model whose weights are in `shards` parts."""
+    if shards > 1 and mesh.size(TP) != shards:
+        raise ConfigError(f"these weights are split {shards} ways: use them under the mesh that they were loaded under")
+    names = (AXES[axis] if axis else None for axis in axes)
+    return PartitionSpec(
+        *(name if name and (shards if name == TP else mesh.size(name)) > 1 else None for name in names)
+    )
+
+
+def constrain(array: Array, where: PartitionSpec) -> Array:
+    return jax.lax.with_sharding_constraint(array, where) if any(where) else array
+
+
+def put(shape: tuple[int, ...], where: PartitionSpec, read: Callable[[tuple[slice, ...]], np.ndarray]) -> Array:
+    """Puts an array from the host on the mesh, reading only the parts that this host's devices hold."""
+    devices = jax.sharding.get_mesh()
+    if devices.empty:
+        return jax.device_put(read((slice(None),) * len(shape)))
+    return jax.make_array_from_callback(shape, NamedSharding(devices, where), read)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True)
+class Split:
+    """Cuts one axis of a stored tensor into equal shards of whole units, such as heads.
+
+    Fewer units than shards are repeated. Otherwise the last shards are filled up with zeros.
+    """
+
+    name: str  # the logical axis
+    axis: int = 0
+    unit: int = 1
+
+    def spec(self, shards: int) -> PartitionSpec:
+        return spec(*[None] * self.axis, self.name, shards=shards)
+
+    def sources(self, length: int, shards: int) -> np.ndarray:
+        """The stored index at each place of the split axis. Those past `length` stand for zeros."""
+        units = length // self.unit
+        if self.unit > 1 and units < shards:
+            return np.arange(length).reshape(units, -1).repeat(shards // units, 0).reshape(-1)
+        return np.arange(-(-units // shards) * shards * self.unit)
+
+    def apply(self, whole: Array, shards: int) -> Array:
+        """Splits a tensor that is on the device already."""
+        if shards == 1:
+            return whole
+        sources = self.sources(whole.shape[self.axis], shards)
+        if len(sources) > whole.shape[self.axis]:
+            whole = jnp.take(whole, sources, self.axis, mode="fill", fill_value=0)
+        return constrain(whole, self.spec(shards))
+
+
+def per_rank(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:
+    """`function` as each data-parallel rank runs it by itself. The other axes are still the compiler's."""
+    if mesh.size(DP) == 1:
+        return function
+    return jax.shard_map(function, in_specs=in_specs, out_specs=out_specs, axis_names={DP}, check_vma=False)
