@@ -15,3 +15,7 @@ class RequestError(SpecjaxError, ValueError):
 
 class EngineError(SpecjaxError, RuntimeError):
     """The engine has stopped, or could not finish a request."""
+
+
+class QueueFullError(SpecjaxError):
+    """Too many requests are waiting. None of those submitted was started."""

@@ -79,6 +79,17 @@ class Settings(Checked):
     page_size: int | None = setting(None, "tokens in a page (default: 64, or 16 on a CPU)", "--block-size", high=4096)
     random_seed: int | None = setting(None, "seeds the requests that bring no seed", "--seed", low=0, high=2**64)
 
+    disable_radix_cache: bool = setting(False, "turn the prefix cache off")
+    disable_logit_features: bool = setting(
+        False, "start sooner, and refuse penalties, logit bias, minimum lengths, logprobs and grammars"
+    )
+    return_original_logprob: bool = setting(
+        False, "logprobs of the model's raw logits, unless a request says otherwise"
+    )
+    max_queued_requests: int = setting(4096, "waiting requests, past which new ones are refused (default: 4096)", low=0)
+    watchdog_timeout: float = setting(300.0, "seconds that a step may take before it fails (default: 300)", low=0.1)
+    log_interval: float = setting(10.0, "seconds between lines on throughput; 0 for none (default: 10)", low=0)
+
     tp_size: int = setting(1, "devices that share each weight (default: 1)", "--tp", "--tensor-parallel-size")
     dp_size: int = setting(
         1, "ranks, each with its own requests and cache (default: 1)", "--dp", "--data-parallel-size"
@@ -96,6 +107,7 @@ class Settings(Checked):
         None, "the draft: a Hub id or a folder", "--speculative-draft", "--speculative-draft-model"
     )
     speculative_draft_model_revision: str | None = setting(None, "the draft's branch, tag or commit on the Hub")
+    speculative_drafter: str | None = setting(None, "a drafter of your own, as module:name; the module is imported")
     speculative_draft_tp_size: int | None = setting(None, "1 keeps a whole draft on each device (default: tp_size)")
     speculative_num_steps: int | None = setting(None, "draft depth; pins the shape", high=MAX_NODES - 1)
     speculative_eagle_topk: int | None = setting(None, "children of a node, 1 for a chain; pins the shape", high=32)
@@ -149,6 +161,8 @@ class Settings(Checked):
 
     def _check_speculation(self) -> None:
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
+        if self.speculative_drafter and (algorithm or draft):
+            raise ConfigError("speculative_drafter takes no speculative_algorithm or speculative_draft_model_path")
         if not draft and algorithm not in (None, "NONE", "NGRAM"):
             raise ConfigError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path")
         if draft and algorithm in ("NONE", "NGRAM"):
@@ -156,7 +170,7 @@ class Settings(Checked):
         for name in (field.name for field in dataclasses.fields(self) if getattr(self, field.name)):
             if name.startswith("speculative_ngram") and algorithm != "NGRAM":
                 raise ConfigError(f"{name} needs speculative_algorithm NGRAM")
-            of_a_draft = ("speculative_draft", "speculative_token_map", "speculative_dflash", "speculative_dspark")
+            of_a_draft = ("speculative_draft_", "speculative_token_map", "speculative_dflash", "speculative_dspark")
             if name.startswith(of_a_draft) and not draft:
                 raise ConfigError(f"{name} needs speculative_draft_model_path")
         if self.speculative_dflash_block_size and self.speculative_dflash_block_size - 1 != self.block_drafts:
