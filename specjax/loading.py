@@ -35,6 +35,7 @@ _ENGINE_ONLY = (
     "chunked_prefill_size", "page_size", "random_seed", "speculative_num_steps", "speculative_eagle_topk",
     "speculative_num_draft_tokens", "speculative_use_rejection_sampling",
 )  # fmt: skip
+_MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
 
 # A drafter of the user's own, or a function that builds one for the loaded target.
 OwnDrafter = Drafter | Callable[[Decoder], Drafter]
@@ -71,6 +72,8 @@ def mesh_for(settings: Settings) -> Mesh | None:
 def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:
     """The target and its drafter, for the jitted steps. Takes those keywords of `Engine` that concern weights."""
     checked = Settings.from_dict({"model_path": model_path, **settings})
+    if sizes := [name for name in _MESH if name in settings]:
+        raise ConfigError(f"{sizes[0]} is a setting of Engine: load and run the steps under jax.set_mesh")
     if unused := [name for name in _ENGINE_ONLY if name in settings]:
         raise ConfigError(f"{unused[0]} is a setting of Engine: the steps take their sizes and options as arguments")
     return load_pair(checked, drafter)
@@ -107,9 +110,11 @@ def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool 
     if not draft:
         return Pair(target, Drafter())
     log.info("Loading %s", draft)
+    weights = open_weights(draft, settings.speculative_draft_model_revision)
+    weights.shards = settings.speculative_draft_tp_size or weights.shards
     drafter = load_drafter(
         draft_config,
-        open_weights(draft, settings.speculative_draft_model_revision),
+        weights,
         target,
         algorithm=settings.speculative_algorithm,
         token_map=settings.speculative_token_map,

@@ -1,4 +1,7 @@
-"""The public entries of acceptance, each with a choice of kernel."""
+"""The public entries of acceptance, each with a choice of kernel.
+
+On a mesh they split the vocabulary over its tensor axis, and every device gets the same result.
+"""
 
 import functools
 import importlib
@@ -6,8 +9,11 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import mesh
+from kernels_pallas.accept import sharded
 from kernels_pallas.backend import Backend
 
 
@@ -16,6 +22,10 @@ def _implementation(backend: Backend, op: str) -> Callable[..., Any]:
     module = importlib.import_module(f"kernels_pallas.accept.{backend.removesuffix('_interpret')}")
     function = getattr(module, op)
     return functools.partial(function, interpret=True) if backend == "tpu_interpret" else function
+
+
+def _everywhere(function: Callable[..., Any]) -> Callable[..., Any]:
+    return mesh.on_shards(function, PartitionSpec(), PartitionSpec())
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -33,7 +43,8 @@ def cutoffs(
     Top-p counts the probability that top-k left, renormalised. Equal logits stay or go together, and the
     largest always stays. A filter is off at `top_k` <= 0, `top_p` = 1 or `min_p` = 0; at temperature 0 all are.
     """
-    return _implementation(backend, "cutoffs")(logits, temperature, top_k, top_p, min_p)
+    search = sharded.cutoffs if mesh.size(mesh.TP) > 1 else _everywhere(_implementation(backend, "cutoffs"))
+    return search(logits, temperature, top_k, top_p, min_p)
 
 
 @functools.partial(jax.jit, static_argnames="backend")
@@ -50,7 +61,18 @@ def choose(
     That is a draw from the softmax at that temperature, and greedy at 0. The lower id wins a tie. A row that
     holds a NaN gives -1.
     """
-    return _implementation(backend, "choose")(logits, temperature, cutoff, keys)
+    if mesh.size(mesh.TP) > 1:  # the GPU's kernel counts ids from 0, so XLA draws a shard's noise there
+        kernel = _implementation("reference" if backend == "gpu" else backend, "choose")
+        return sharded.choose(kernel, logits, temperature, cutoff, keys)
+    return _everywhere(_implementation(backend, "choose"))(logits, temperature, cutoff, keys)
+
+
+def largest(scores: Float[Array, "*rows C"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+    """`top_k` for a few candidates, which every device has whole."""
+    if k == 1:
+        return scores.max(-1, keepdims=True), scores.argmax(-1, keepdims=True)
+    values, indices = jax.lax.top_k(scores, k)
+    return values, indices
 
 
 @functools.partial(jax.jit, static_argnames=("k", "backend"))
@@ -58,12 +80,14 @@ def top_k(
     scores: Float[Array, "*rows V"], k: int, *, backend: Backend = "reference"
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
     """The k largest float32 scores in order, the lower index first among equals. Only the GPU has a kernel."""
-    if k == 1:
-        return scores.max(-1, keepdims=True), scores.argmax(-1, keepdims=True)
-    if backend == "gpu":
-        values, indices = _implementation(backend, "top_k")(scores.reshape(-1, scores.shape[-1]), k)
+    kernel = _implementation(backend, "top_k") if backend == "gpu" and k > 1 else largest
+    rows = scores.reshape(-1, scores.shape[-1])
+    if mesh.size(mesh.TP) > 1:
+        values, indices = sharded.top_k(kernel, rows, k)
+    elif kernel is largest:
+        return largest(scores, k)
     else:
-        values, indices = jax.lax.top_k(scores, k)
+        values, indices = _everywhere(lambda rows: kernel(rows, k))(rows)
     return values.reshape(*scores.shape[:-1], k), indices.reshape(*scores.shape[:-1], k)
 
 
@@ -81,4 +105,4 @@ def walk(
     Only the first `size` nodes exist, and a parent comes before its children. Of equal siblings the first wins.
     Returns the nodes visited, padded with 0, and their number, which counts the root (0 where `size` is 0).
     """
-    return _implementation(backend, "walk")(choices, tokens, parents, size)
+    return _everywhere(_implementation(backend, "walk"))(choices, tokens, parents, size)

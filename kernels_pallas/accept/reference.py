@@ -8,6 +8,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.accept.noise import gumbel
 
+Axes = tuple[str, ...]  # of the mesh, over which the vocabulary is split
+
 
 def _flip(bits: Int[Array, "*s"]) -> Int[Array, "*s"]:
     """Turns float32 bits into integers of the same order, and back."""
@@ -15,7 +17,7 @@ def _flip(bits: Int[Array, "*s"]) -> Int[Array, "*s"]:
 
 
 def _highest_bound(
-    logits: Float[Array, "R V"], active: Bool[Array, "R"], enough: Callable[[Bool[Array, "R V"]], Array]
+    logits: Float[Array, "R V"], active: Bool[Array, "R"], enough: Callable[[Bool[Array, "R V"]], Array], axes: Axes
 ) -> Float[Array, "R"]:
     """The largest x for which the logits >= x are `enough`, by bisection on its 32 bits: no sort."""
 
@@ -29,7 +31,8 @@ def _highest_bound(
         return jnp.where(holds, middle, low), jnp.where(holds, high, jnp.maximum(low, middle - 1))
 
     def search() -> Array:
-        low, high = (_flip(lax.bitcast_convert_type(x, jnp.int32)) for x in (logits.min(1), logits.max(1)))
+        span = lax.pmin(logits.min(1), axes), lax.pmax(logits.max(1), axes)
+        low, high = (_flip(lax.bitcast_convert_type(x, jnp.int32)) for x in span)
         return jnp.where(active, as_float(lax.fori_loop(0, 32, halve, (low, high))[0]), -jnp.inf)
 
     return lax.cond(active.any(), search, lambda: jnp.full(active.shape, -jnp.inf, jnp.float32))
@@ -41,14 +44,18 @@ def cutoffs(
     top_k: Int[Array, "R"],
     top_p: Float[Array, "R"],
     min_p: Float[Array, "R"],
+    axes: Axes = (),
 ) -> Float[Array, "R"]:
+    def total(x: Array) -> Array:
+        return lax.psum(x.sum(1), axes)
+
     sampled = temperature > 0
-    peak = logits.max(1)
-    by_count = _highest_bound(logits, sampled & (top_k > 0), lambda kept: kept.sum(1) >= top_k)
+    peak = lax.pmax(logits.max(1), axes)
+    by_count = _highest_bound(logits, sampled & (top_k > 0), lambda kept: total(kept) >= top_k, axes)
     mass = jnp.exp((logits - peak[:, None]) / jnp.where(sampled, temperature, 1)[:, None])
     mass = jnp.where(logits >= by_count[:, None], mass, 0)
-    needed = top_p * mass.sum(1)
-    by_mass = _highest_bound(logits, sampled & (top_p < 1), lambda kept: (mass * kept).sum(1) >= needed)
+    needed = top_p * total(mass)
+    by_mass = _highest_bound(logits, sampled & (top_p < 1), lambda kept: total(mass * kept) >= needed, axes)
     by_ratio = jnp.where(sampled & (min_p > 0), peak + temperature * jnp.log(min_p), -jnp.inf)
     return jnp.maximum(jnp.maximum(by_count, by_mass), by_ratio)
 
@@ -58,9 +65,10 @@ def choose(
     temperature: Float[Array, "R"],
     cutoff: Float[Array, "R"],
     keys: Int[Array, "R 2"],
+    first_id: int | Int[Array, ""] = 0,
 ) -> Int[Array, "R"]:
     def noisy() -> Array:
-        ids = jnp.arange(logits.shape[1], dtype=jnp.int32)
+        ids = first_id + jnp.arange(logits.shape[1], dtype=jnp.int32)
         return logits + temperature[:, None] * gumbel(keys[:, :1], keys[:, 1:], ids)
 
     scores = jnp.where(logits >= cutoff[:, None], lax.cond(temperature.any(), noisy, lambda: logits), -jnp.inf)

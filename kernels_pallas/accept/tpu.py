@@ -181,13 +181,13 @@ def cutoffs(
 
 def _choose_kernel(logits: Ref, settings: list[Ref], out: Ref, *, vocab: int) -> None:
     shape = _chunk_shape(logits)
-    temperature, cutoff, key0, key1 = (jnp.broadcast_to(ref[...], shape) for ref in settings)
+    temperature, cutoff, key0, key1, first_id = (jnp.broadcast_to(ref[...], shape) for ref in settings)
 
     def argmax(noisy: bool) -> None:
         def visit(columns: Any, ids: Array, leaders: tuple[Array, Array]) -> tuple[Array, Array]:
             best, winner = leaders
             chunk = jnp.where(ids < vocab, logits[:, columns], -jnp.inf)
-            scores = chunk + temperature * gumbel(key0, key1, ids) if noisy else chunk
+            scores = chunk + temperature * gumbel(key0, key1, first_id + ids) if noisy else chunk
             wins = (chunk >= cutoff) & (scores > best)
             best, winner = jnp.where(wins, scores, best), jnp.where(wins, ids, winner)
             # A NaN takes its lane for good, with the id that wins every tie.
@@ -204,16 +204,18 @@ def choose(
     temperature: Float[Array, "R"],
     cutoff: Float[Array, "R"],
     keys: Int[Array, "R 2"],
+    first_id: int | Int[Array, ""] = 0,
     interpret: bool = False,
 ) -> Int[Array, "R"]:
     rows, vocab = logits.shape
     tile, width = _tile_shape(logits)
-    settings = [jnp.pad(x, (0, -rows % tile))[:, None] for x in (temperature, cutoff, keys[:, 0], keys[:, 1])]
+    columns = (temperature, cutoff, keys[:, 0], keys[:, 1], jnp.full(rows, first_id, jnp.int32))
+    settings = [jnp.pad(x, (0, -rows % tile))[:, None] for x in columns]
     return pl.pallas_call(
         functools.partial(_choose_kernel, vocab=vocab),
         out_shape=jax.ShapeDtypeStruct((rows, 1), jnp.int32),
         grid=(pl.cdiv(rows, tile),),
-        in_specs=[_tile_spec(tile, width), [_tile_spec(tile, 1)] * 4],
+        in_specs=[_tile_spec(tile, width), [_tile_spec(tile, 1)] * 5],
         out_specs=_tile_spec(tile, 1),
         name="choose",
         **_options(interpret, 2 * TILE * width * 4),

@@ -3,6 +3,7 @@
 import functools
 import importlib
 from types import ModuleType
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,12 +23,16 @@ def padded_head_dim(backend: Backend, head_dim: int, kv_heads: int) -> int:
     return _implementation(backend).padded_head_dim(head_dim, kv_heads)
 
 
-def unsupported(backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int) -> str | None:
+def unsupported(
+    backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int, partial: bool = False
+) -> str | None:
     """Why the backend cannot run such a cache, or None if it can."""
+    if partial and backend == "gpu":
+        return "the GPU kernel gives no partial results, which a context split over devices needs"
     return _implementation(backend).unsupported(jnp.dtype(dtype), head_dim, page_size)
 
 
-@functools.partial(jax.jit, static_argnames=("scale", "backend"))
+@functools.partial(jax.jit, static_argnames=("scale", "backend", "partial"))
 def tree_attention(
     q: Float[Array, "B Q H D"],
     k: Float[Array, "B M G D"],
@@ -41,7 +46,8 @@ def tree_attention(
     *,
     scale: float,
     backend: Backend = "reference",
-) -> Float[Array, "B Q H D"]:
+    partial: bool = False,
+) -> Any:
     """Softmax attention of each query over a span of its request's pages and some scratch keys.
 
     Query i of request b sees the cached positions `starts[b, i] <= t < lengths[b]`, and the scratch keys j
@@ -50,6 +56,9 @@ def tree_attention(
 
     The cache is only read. Whatever lies at or past `lengths[b]` may hold NaN, and table entries past it may
     be any valid page. Scores and sums are float32. The work follows the live context, not the table's width.
+
+    Returns [B, Q, H, D]. With `partial`, also the log of each softmax's denominator, [B, Q, H, 1] in float32, by
+    which results over different keys are merged.
     """
     heads, head_dim = q.shape[2:]
     kv_heads = k.shape[2]
@@ -57,7 +66,7 @@ def tree_attention(
         raise ValueError(f"{heads} query heads do not divide into {kv_heads} key/value heads")
     if not q.dtype == k.dtype == v.dtype == cache.dtype:
         raise ValueError(f"q, k, v and the cache differ in dtype: {[x.dtype.name for x in (q, k, v, cache)]}")
-    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=cache.shape[3]):
+    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=cache.shape[3], partial=partial):
         raise ValueError(f"the {backend} tree attention cannot run: {reason}")
     padded = padded_head_dim(backend, head_dim, kv_heads)
     if cache.shape[-1] != kv_heads * padded:
@@ -67,5 +76,8 @@ def tree_attention(
     attend = _implementation(backend).attend
     if backend == "tpu_interpret":
         attend = functools.partial(attend, interpret=True)
-    out = attend(q, k, v, mask, cache, jnp.asarray(layer, jnp.int32), page_table, starts, lengths, scale)
-    return out[..., :head_dim]
+    args = (q, k, v, mask, cache, jnp.asarray(layer, jnp.int32), page_table, starts, lengths, scale)
+    if not partial:
+        return attend(*args)[..., :head_dim]
+    out, log_total = attend(*args, partial=True)
+    return out[..., :head_dim], log_total

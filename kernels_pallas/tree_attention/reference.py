@@ -33,7 +33,8 @@ def attend(
     starts: Int[Array, "B Q"],
     lengths: Int[Array, "B"],
     scale: float,
-) -> Float[Array, "B Q H D"]:
+    partial: bool = False,
+) -> Float[Array, "B Q H D"] | tuple[Float[Array, "B Q H D"], Float[Array, "B Q H 1"]]:
     batch, queries, _, head_dim = q.shape
     kv_heads = k.shape[2]
     _, _, pages, page_size, width = cache.shape
@@ -65,5 +66,7 @@ def attend(
 
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     running = accumulate((zeros + _LOWEST, zeros, jnp.zeros(grouped.shape, jnp.float32)), k, v, mask)
-    _, total, out = jax.lax.fori_loop(starts.min() // BLOCK, -(-lengths.max() // BLOCK), cached_block, running)
-    return (out / jnp.where(total == 0, 1, total)).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+    peak, total, out = jax.lax.fori_loop(starts.min() // BLOCK, -(-lengths.max() // BLOCK), cached_block, running)
+    total = jnp.where(total == 0, 1, total)
+    out = (out / total).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
+    return (out, (peak + jnp.log(total)).swapaxes(1, 2).reshape(*q.shape[:3], 1)) if partial else out

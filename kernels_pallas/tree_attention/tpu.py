@@ -206,7 +206,9 @@ def _launch(
     lengths: Int[Array, "B"],
     scale: float,
     interpret: bool,
-) -> Float[Array, "tiles G R D"]:
+    partial: bool,
+) -> tuple[Float[Array, "tiles G R _"], ...]:
+    """The result, and with `partial` the log of its denominators."""
     tiles, batch = len(q), len(k)
     page_size, width = cache.shape[3:]
     cores = pltpu.get_tpu_info().num_cores if pltpu.is_tpu_device() else 1
@@ -231,7 +233,7 @@ def _launch(
 
     column = (*q.shape[1:3], 1)
     # Each split returns a float32 result over its own pages, and its weight for the merge.
-    shapes, dtype = ((q.shape[1:],), q.dtype) if splits == 1 else ((q.shape[1:], column), jnp.float32)
+    shapes, dtype = ((q.shape[1:],), q.dtype) if splits == 1 and not partial else ((q.shape[1:], column), jnp.float32)
     out, *log_total = pl.pallas_call(
         functools.partial(_kernel, scale=scale),
         out_shape=[tuple(jax.ShapeDtypeStruct((splits, tiles, *shape), dtype) for shape in shapes)],
@@ -259,7 +261,8 @@ def _launch(
         interpret=pltpu.InterpretParams(num_cores_or_threads=cores) if interpret else False,
         name="tree_attention",
     )(layer[None], work, (table, table), q, (k, v), mask.astype(jnp.int32), starts, cache)[0]
-    return out[0] if splits == 1 else (out * jax.nn.softmax(log_total[0], 0)).sum(0).astype(q.dtype)
+    out = out[0] if splits == 1 else (out * jax.nn.softmax(log_total[0], 0)).sum(0)
+    return (out.astype(q.dtype), jax.nn.logsumexp(log_total[0], 0)) if partial else (out.astype(q.dtype),)
 
 
 def _pad(x: Shaped[Array, "..."], axis: int, multiple: int, fill: int = 0) -> Shaped[Array, "..."]:
@@ -279,7 +282,8 @@ def attend(
     lengths: Int[Array, "B"],
     scale: float,
     interpret: bool = False,
-) -> Float[Array, "B Q H D"]:
+    partial: bool = False,
+) -> Float[Array, "B Q H D"] | tuple[Float[Array, "B Q H D"], Float[Array, "B Q H 1"]]:
     batch, queries, heads, head_dim = q.shape
     # Key/value heads that share lanes act as one wide head, and a query is zero in the lanes of the others.
     sharing = max(LANES // head_dim, 1)
@@ -300,6 +304,11 @@ def attend(
     mask = to_rows(_pad(mask, 2, sublanes)[:, :, None, None].repeat(group, 3))[:, 0]
     # Padding rows start past any context, so that they do not widen a window.
     starts = to_rows(starts[..., None, None, None].repeat(group, 3), fill=1 << 30)[:, 0, :, 0]
-    out = _launch(q, k, v, mask, cache, layer, page_table, starts, lengths, scale, interpret)
-    out = out[:, :, : tile * group].reshape(-1, kv_heads, tile, group, wide_dim).swapaxes(1, 2)
-    return jnp.where(own, out.reshape(batch, -1, heads, sharing, head_dim)[:, :queries], 0).sum(3)
+
+    def from_rows(x: Float[Array, "tiles n R m"]) -> Float[Array, "B Q H m"]:
+        x = x[:, :, : tile * group].reshape(-1, kv_heads, tile, group, x.shape[-1]).swapaxes(1, 2)
+        return x.reshape(batch, -1, heads, x.shape[-1])[:, :queries]
+
+    results = _launch(q, k, v, mask, cache, layer, page_table, starts, lengths, scale, interpret, partial)
+    out = jnp.where(own, from_rows(results[0]).reshape(batch, queries, heads, sharing, head_dim), 0).sum(3)
+    return (out, from_rows(results[1])) if partial else out

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.linear import split_heads
+from kernels_pallas.linear import linear, split_heads
 from specjax.drafters.base import Candidates, Context, Drafter, Run
 from specjax.drafters.grow import Frontier, exact_width, from_positions, grow
 from specjax.drafters.head import Head, load_embedding
@@ -21,7 +21,9 @@ from specjax.errors import ConfigError
 from specjax.models.cache import KVCache, Pool
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder, Stack
-from specjax.models.layers import Block, Embedding, Linear, RMSNorm
+from specjax.models.layers import Block
+from specjax.models.linear import Embedding, Linear, RMSNorm
+from specjax.models.sharding import FEATURES, VOCAB
 from specjax.models.view import View
 from specjax.models.weights import Weights
 
@@ -50,7 +52,7 @@ class Markov(nnx.Module):
     def __init__(self, weights: Weights, layout: BlockLayout):
         rank, hidden, self.kind = layout.markov_rank, layout.config.hidden_size, layout.markov_type
         self.embed = Embedding(weights, "markov_head.markov_w1", layout.config.vocab_size, rank)
-        self.out = Linear.load(weights, {"markov_head.markov_w2": layout.draft_vocab}, rank)
+        self.out = Linear.load(weights, {"markov_head.markov_w2": layout.draft_vocab}, rank, splits=[VOCAB])
         self.mix: Any = nnx.data(None)
         if self.kind == "gated":
             self.mix = Linear.load(weights, {"markov_head.gate_proj": rank}, hidden + rank, bias=True)
@@ -72,14 +74,14 @@ class Markov(nnx.Module):
 
 
 class BlockDrafter(Drafter):
-    has_logits = True
+    has_logits = state_in_pages = True
 
     def __init__(self, weights: Weights, layout: BlockLayout, target: Decoder):
         config, self.layout, self.taps = layout.config, layout, layout.taps
         self.name = "DSPARK" if layout.markov_rank or layout.confidence else "DFLASH"
         hidden = config.hidden_size
         self.embed = load_embedding(weights, target, hidden)
-        self.fc = Linear.load(weights, {"fc": hidden}, len(layout.taps) * target.config.hidden_size)
+        self.fc = Linear.load(weights, {"fc": hidden}, len(layout.taps) * target.config.hidden_size, splits=[FEATURES])
         self.feature_norm = RMSNorm(weights, "hidden_norm", hidden, config.norm_eps)
         blocks = [
             Block(weights, f"layers.{i}", config, window, causal=causal)
@@ -87,8 +89,7 @@ class BlockDrafter(Drafter):
         ]
         self.stack = Stack(config, blocks)
         # Every round feeds the cache, a plain one too. A copy of all layers' K/V weights makes that one product.
-        first, *rest = (block.attention.qkv for block in blocks)
-        self.context_kv = first.only(slice(config.heads * config.head_dim, None), *rest)
+        self.context_kv = Linear.join_tails([block.attention.qkv for block in blocks], config.heads * config.head_dim)
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
         self.head = Head.load(weights, target, hidden, layout.draft_vocab)
         self.markov: Any = nnx.data(Markov(weights, layout) if layout.markov_rank else None)
@@ -118,14 +119,19 @@ class BlockDrafter(Drafter):
         view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
         config = self.stack.config
         rope = config.rope.table(view.pack(view.positions))
-        joined = self.context_kv(self.fc(view.pack(run.features)), self.feature_norm)
         gains = jnp.stack([block.attention.head_gains[1][...] for block in self.stack.blocks])
 
-        def split(columns: Array, gain: Array) -> tuple[Array, ...]:
-            return split_heads(columns, rope, (gain, gain), 0, config.norm_eps)[1:]
+        def project(x: Array, operands: dict[str, Any], rope: Array, gains: Array) -> list[tuple[Array, Array]]:
+            def split(columns: Array, gain: Array) -> tuple[Array, ...]:
+                return split_heads(columns, rope, (gain, gain), 0, config.norm_eps)[1:]
 
-        keys, values = jax.vmap(split, (1, 0))(joined.reshape(len(joined), config.layers, -1), gains)
-        kv = [(view.unpack(k), view.unpack(v)) for k, v in zip(keys, values, strict=True)]
+            keys, values = jax.vmap(split, (1, 0))(linear(x, **operands).reshape(len(x), config.layers, -1), gains)
+            return list(zip(keys, values, strict=True))
+
+        features = self.fc(view.pack(run.features))
+        kv = jax.tree.map(
+            view.unpack, self.context_kv.by_columns(project, features, self.feature_norm, False, rope, gains)
+        )
         real = view.positions < (run.starts + run.counts)[:, None]
         return self.stack.commit(state, kv, run.page_table, jnp.where(real, view.positions, -1))
 

@@ -20,7 +20,9 @@ from specjax.drafters.tree import Shape, Tree
 from specjax.models.cache import KVCache, Pool
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder, Pass, Scratch, Stack
-from specjax.models.layers import Block, Linear, RMSNorm
+from specjax.models.layers import Block
+from specjax.models.linear import Linear, RMSNorm
+from specjax.models.sharding import FEATURES
 from specjax.models.view import View
 from specjax.models.weights import Weights
 
@@ -51,7 +53,7 @@ class EagleState(NamedTuple):
 
 
 class Eagle(Drafter):
-    has_logits = True
+    has_logits = state_in_pages = True
 
     def __init__(self, weights: Weights, layout: EagleLayout, target: Decoder):
         config, self.layout, self.taps = layout.config, layout, layout.taps
@@ -64,7 +66,8 @@ class Eagle(Drafter):
         self.tap_norms = nnx.List([norm(name, tap) for name in layout.tap_norms])
         self.fc_norm = nnx.data(norm("input_norm", tapped) if layout.norm_before_fc else None)
         fc_inputs = tapped if layout.third else 2 * hidden
-        self.fc: Any = nnx.data(Linear.load(weights, {"fc": hidden}, fc_inputs, layout.fc_bias) if layout.fc else None)
+        fc = Linear.load(weights, {"fc": hidden}, fc_inputs, layout.fc_bias, [FEATURES]) if layout.fc else None
+        self.fc: Any = nnx.data(fc)
         pair = ("input_layernorm", "hidden_norm") if layout.third else ()
         self.pair_norms = nnx.List([norm(f"{layout.first_layer}.{name}", hidden) for name in pair])
         inputs = 2 * hidden if layout.third else hidden

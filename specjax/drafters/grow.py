@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.accept import top_k
+from kernels_pallas.accept import largest
 from specjax.drafters.base import Candidates, Context
 from specjax.drafters.tree import Shape, Tree
 from specjax.models.view import View
@@ -52,7 +52,7 @@ def grow(
 
     def level(loop: tuple, step: Array) -> tuple[tuple, tuple]:
         carry, mask, (tokens, scores) = loop
-        scores, picked = top_k(scores, width)
+        scores, picked = largest(scores, width)
         origins = picked // k
         own = keys == step * width + jnp.arange(width)[:, None]
         mask = jnp.take_along_axis(mask, origins[..., None], 1, mode="clip") | own

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,7 +12,8 @@ from jaxtyping import Array, Float, Int
 from specjax.errors import ConfigError
 from specjax.models.decoder import Decoder
 from specjax.models.hub import download
-from specjax.models.layers import Embedding, Linear, RMSNorm
+from specjax.models.linear import Embedding, Linear, RMSNorm
+from specjax.models.sharding import VOCAB
 from specjax.models.torch_file import TorchTensor, read_torch_file
 from specjax.models.weights import Weights
 
@@ -37,7 +39,7 @@ class Head(nnx.Module):
             ids = jnp.arange(size) + weights.take("d2t", size)  # stored as offsets
             check_ids(ids, vocab, f"{weights.source}: d2t")
         if "lm_head.weight" in weights or hidden != target.config.hidden_size:
-            return cls(Linear.load(weights, {"lm_head": size}, hidden), ids)
+            return cls(Linear.load(weights, {"lm_head": size}, hidden, splits=[VOCAB]), ids)
         return cls(target.head) if ids is None else cls(target.head).restrict(ids)
 
     def restrict(self, ids: Int[Array, "Vd"]) -> "Head":
@@ -55,6 +57,8 @@ def load_embedding(weights: Weights, target: Decoder, hidden: int) -> Embedding:
 
 
 def check_ids(array: Int[Array, "Vd"], vocab: int, what: str) -> None:
+    if isinstance(array, jax.core.Tracer):  # a drafter in training, or one that is only being sized
+        return
     ids = np.asarray(array)
     if ids.min() < 0 or ids.max() >= vocab:
         raise ConfigError(f"{what} gives ids from {ids.min()} to {ids.max()}, outside the vocabulary of {vocab}")

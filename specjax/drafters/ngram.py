@@ -4,7 +4,7 @@ from typing import Any
 
 import jax.numpy as jnp
 
-from kernels_pallas.accept import top_k
+from kernels_pallas.accept import largest
 from specjax.drafters.base import Context, Drafter
 from specjax.drafters.tree import Shape, Tree
 
@@ -36,7 +36,7 @@ class Ngram(Drafter):
         for i in range(self.max_match):
             going &= padded[:, self.max_match - i :][:, : len(places)] == suffix[:, i, None]
             matched += going
-        order, ends = top_k((matched * len(places) + places).astype(jnp.float32), min(shape.topk, len(places)))
+        order, ends = largest((matched * len(places) + places).astype(jnp.float32), min(shape.topk, len(places)))
         lengths = order.astype(jnp.int32) // len(places)
 
         # A continuation that reaches the root goes round again, as the text would if it kept repeating.

@@ -1,19 +1,24 @@
 """Paged K/V: the state that attention layers own."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas import mesh
 from kernels_pallas import tree_attention as kernel
 from kernels_pallas.backend import Backend
+from kernels_pallas.mesh import CP
+from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
-from specjax.models.sharding import spec
+from specjax.models.sharding import constrain, spec
 
 
 @dataclass(frozen=True)
@@ -42,12 +47,21 @@ class KVCache:
     stripes: int = field(default=1, metadata={"static": True})  # devices that share each page's tokens
 
     @classmethod
-    def create(cls, config: ModelConfig, pool: Pool, dtype: DTypeLike) -> "KVCache":
-        reason = kernel.unsupported(pool.backend, dtype=dtype, head_dim=config.head_dim, page_size=pool.page_size)
+    def create(cls, config: ModelConfig, pool: Pool, dtype: DTypeLike, shards: int = 1) -> "KVCache":
+        stripes, kv_heads = mesh.size(CP), max(config.kv_heads, shards)
+        if pool.page_size % stripes:
+            raise ConfigError(f"page_size {pool.page_size} must be a multiple of cp_size {stripes}")
+        reason = kernel.unsupported(
+            pool.backend,
+            dtype=dtype,
+            head_dim=config.head_dim,
+            page_size=pool.page_size // stripes,
+            partial=stripes > 1,
+        )
         backend: Backend = "reference" if reason else pool.backend
-        head_dim = kernel.padded_head_dim(backend, config.head_dim, config.kv_heads)
-        shape = kernel.cache_shape(config.layers, pool.pages, pool.page_size, config.kv_heads, head_dim)
-        return cls(jnp.zeros(shape, dtype), backend, reason)
+        head_dim = kernel.padded_head_dim(backend, config.head_dim, kv_heads // shards)
+        shape = kernel.cache_shape(config.layers, pool.pages, pool.page_size, kv_heads, head_dim)
+        return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes)
 
     @property
     def page_size(self) -> int:
@@ -55,7 +69,7 @@ class KVCache:
 
     @property
     def spec(self) -> PartitionSpec:
-        return spec(None, None, None, "page_tokens", "kv_heads", shards=self.shards)
+        return _spec(self.shards)
 
     def write(
         self,
@@ -65,8 +79,49 @@ class KVCache:
         first_layer: int | Int[Array, ""] = 0,
     ) -> "KVCache":
         """Stores the keys and values of consecutive layers at each token's position, unless that is negative."""
-        pages = jnp.take_along_axis(page_table, positions // self.page_size, axis=1, mode="clip")
-        rows = jnp.where(positions >= 0, pages * self.page_size + positions % self.page_size, -1)
-        kv = jnp.stack([x for keys_and_values in layers for x in keys_and_values])
-        kv = kv.reshape(len(layers), 2, -1, *kv.shape[3:])
-        return dataclasses.replace(self, data=kernel.write_cache(self.data, kv, rows.reshape(-1), first_layer))
+
+        def local(data: Array, layers: Sequence[tuple[Array, Array]], rest: tuple) -> Array:
+            (page_table, positions, first_layer), size = rest, data.shape[3]
+            pages = jnp.take_along_axis(page_table, positions // self.page_size, axis=1, mode="clip")
+            kept, offsets = positions >= 0, positions % self.page_size
+            if self.stripes > 1:
+                kept, offsets = kept & (offsets // size == lax.axis_index(CP)), offsets % size
+            kv = jnp.stack([x for keys_and_values in layers for x in keys_and_values])
+            kv = kv.reshape(len(layers), 2, -1, *kv.shape[3:])
+            return kernel.write_cache(data, kv, jnp.where(kept, pages * size + offsets, -1).reshape(-1), first_layer)
+
+        heads = spec(None, None, "kv_heads", shards=self.shards)
+        write = mesh.on_shards(local, (self.spec, heads, PartitionSpec()), self.spec)
+        return dataclasses.replace(self, data=write(self.data, layers, (page_table, positions, first_layer)))
+
+    def attend(
+        self,
+        q: Float[Array, "B Q H D"],
+        kv: tuple[Float[Array, "B M G D"], Float[Array, "B M G D"]],
+        mask: Bool[Array, "B Q M"],
+        layer: int | Int[Array, ""],
+        page_table: Int[Array, "B W"],
+        starts: Int[Array, "B Q"],
+        lengths: Int[Array, "B"],
+    ) -> Float[Array, "B Q H D"]:
+        """`tree_attention` over one layer, wherever its heads and tokens lie."""
+        attention = functools.partial(kernel.tree_attention, scale=q.shape[-1] ** -0.5, backend=self.backend)
+
+        def local(data: Array, q: Array, kv: tuple[Array, Array], rest: tuple) -> Array:
+            mask, layer, page_table, *span = rest
+            if self.stripes == 1:
+                return attention(q, *kv, mask, data, layer, page_table, *span)
+            # A device's own tokens make a context of their own, in order. The first also takes the scratch keys.
+            stripe, size = lax.axis_index(CP), data.shape[3]
+            span = [x // self.page_size * size + jnp.clip(x % self.page_size - stripe * size, 0, size) for x in span]
+            out, log_total = attention(q, *kv, mask & (stripe == 0), data, layer, page_table, *span, partial=True)
+            share = jax.nn.softmax(lax.all_gather(log_total, CP), 0)[stripe]
+            return lax.psum(out * share, CP).astype(q.dtype)
+
+        heads, kv_heads = (spec(None, None, axis, shards=self.shards) for axis in ("heads", "kv_heads"))
+        attend = mesh.on_shards(local, (self.spec, heads, kv_heads, PartitionSpec()), heads)
+        return attend(self.data, q, kv, (mask, layer, page_table, starts, lengths))
+
+
+def _spec(shards: int) -> PartitionSpec:
+    return spec(None, None, None, "page_tokens", "kv_heads", shards=shards)

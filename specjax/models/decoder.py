@@ -9,9 +9,12 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import mesh
 from specjax.models.cache import KVCache, Pool
 from specjax.models.config import ModelConfig
-from specjax.models.layers import KV, Block, Embedding, Linear, RMSNorm
+from specjax.models.layers import KV, Block
+from specjax.models.linear import Embedding, Linear, RMSNorm
+from specjax.models.sharding import VOCAB
 from specjax.models.view import View
 from specjax.models.weights import Weights
 
@@ -37,11 +40,15 @@ class Stack(nnx.Module):
     def dtype(self) -> np.dtype:
         return self.blocks[0].mlp_norm.weight.dtype
 
+    @property
+    def shards(self) -> int:
+        return self.blocks[0].attention.qkv.shards
+
     def init(self, pool: Pool) -> KVCache:
-        return KVCache.create(self.config, pool, self.dtype)
+        return KVCache.create(self.config, pool, self.dtype, self.shards)
 
     def empty_scratch(self, batch: int, keys: int) -> Scratch:
-        shape = (batch, keys, self.config.kv_heads, self.config.head_dim)
+        shape = (batch, keys, max(self.config.kv_heads, self.shards), self.config.head_dim)
         return [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks]
 
     def __call__(
@@ -81,9 +88,9 @@ class Decoder(nnx.Module):
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
         # On an accelerator a tied head is a transposed copy: it costs the table's memory again, and streams faster.
         if config.tied and "lm_head.weight" not in weights:
-            self.head = Linear([self.embed.weight[...]], None, weights.backend)
+            self.head = Linear([self.embed.weight[...]], [], weights.backend, VOCAB, weights.shards, vocab)
         else:
-            self.head = Linear.load(weights, {"lm_head": vocab}, hidden)
+            self.head = Linear.load(weights, {"lm_head": vocab}, hidden, splits=[VOCAB])
 
     def __call__(self, tokens: Int[Array, "B Q"], view: View, cache: KVCache, scratch: Scratch | None = None) -> Pass:
         return self.stack(self.embed(view.pack(tokens)), view, cache, scratch)
@@ -93,7 +100,9 @@ class Decoder(nnx.Module):
         """One causal pass over a whole text, with the reference attention and nothing cached."""
         nothing = jnp.zeros(1, jnp.int32)
         view = View.causal(nothing[None], nothing, None, len(tokens))
-        return self(tokens[None], view, self.stack.init(Pool(slots=1, context_length=1, pages=1, page_size=1)))
+        return self(
+            tokens[None], view, self.stack.init(Pool(slots=1, context_length=1, pages=1, page_size=mesh.size(mesh.CP)))
+        )
 
     def logits(self, stream: Float[Array, "*T hidden"]) -> Float[Array, "*T V"]:
         return self.head(stream, self.norm, dtype=jnp.float32)

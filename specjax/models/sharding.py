@@ -24,9 +24,9 @@ AXES = {
     "kv_heads": TP,
     "mlp": TP,
     "vocab": TP,
+    "features": TP,  # the target's, where a drafter reads them
     "tokens": TP,  # the residual stream's rows, in prefill
     "page_tokens": CP,  # so each device holds a stripe of every page, and an even share of any context
-    "hidden": None,
 }
 
 
@@ -46,10 +46,8 @@ def spec(*axes: str | None, shards: int) -> PartitionSpec:
     """For an array with these logical axes, in a model whose weights are in `shards` parts."""
     if shards > 1 and mesh.size(TP) != shards:
         raise ConfigError(f"these weights are split {shards} ways: use them under the mesh that they were loaded under")
-    names = (AXES[axis] if axis else None for axis in axes)
-    return PartitionSpec(
-        *(name if name and (shards if name == TP else mesh.size(name)) > 1 else None for name in names)
-    )
+    sizes = {TP: shards, CP: mesh.size(CP)}
+    return PartitionSpec(*(AXES[axis] if axis and sizes[AXES[axis]] > 1 else None for axis in axes))
 
 
 def constrain(array: Array, where: PartitionSpec) -> Array:
@@ -68,12 +66,13 @@ def put(shape: tuple[int, ...], where: PartitionSpec, read: Callable[[tuple[slic
 class Split:
     """Cuts one axis of a stored tensor into equal shards of whole units, such as heads.
 
-    Fewer units than shards are repeated. Otherwise the last shards are filled up with zeros.
+    If they do not divide, the last shards are filled up with zeros.
     """
 
     name: str  # the logical axis
     axis: int = 0
     unit: int = 1
+    repeat: bool = False  # with fewer units than shards, give each to several shards
 
     def spec(self, shards: int) -> PartitionSpec:
         return spec(*[None] * self.axis, self.name, shards=shards)
@@ -81,9 +80,23 @@ class Split:
     def sources(self, length: int, shards: int) -> np.ndarray:
         """The stored index at each place of the split axis. Those past `length` stand for zeros."""
         units = length // self.unit
-        if self.unit > 1 and units < shards:
+        if self.repeat and units < shards:
             return np.arange(length).reshape(units, -1).repeat(shards // units, 0).reshape(-1)
         return np.arange(-(-units // shards) * shards * self.unit)
+
+    def put(self, shape: tuple[int, ...], shards: int, read: Callable[[tuple[slice, ...]], np.ndarray]) -> Array:
+        """Splits a stored tensor, of which this host reads only its own shards."""
+        length, before = shape[self.axis], (slice(None),) * self.axis
+        sources = self.sources(length, shards)
+
+        def read_shard(index: tuple[slice, ...]) -> np.ndarray:
+            own = sources[index[self.axis]]
+            start, stop = min(int(own[0]), length - 1), min(int(own[-1]) + 1, length)
+            part = read((*before, slice(start, stop)))[*before, : (own < length).sum()]
+            missing = [(0, (own >= length).sum() * (axis == self.axis)) for axis in range(len(shape))]
+            return np.pad(part, missing) if own[-1] >= length else part
+
+        return put((*shape[: self.axis], len(sources), *shape[self.axis + 1 :]), self.spec(shards), read_shard)
 
     def apply(self, whole: Array, shards: int) -> Array:
         """Splits a tensor that is on the device already."""
@@ -93,6 +106,9 @@ class Split:
         if len(sources) > whole.shape[self.axis]:
             whole = jnp.take(whole, sources, self.axis, mode="fill", fill_value=0)
         return constrain(whole, self.spec(shards))
+
+
+VOCAB, FEATURES = Split("vocab"), Split("features", axis=1)
 
 
 def per_rank(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -34,13 +34,14 @@ class TorchTensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]
 
-    def read(self) -> np.ndarray:
+    def read(self, index: tuple[slice, ...] = ()) -> np.ndarray:
         try:
             with zipfile.ZipFile(self.path) as archive:
                 raw = archive.read(self.member)
             size = self.dtype.itemsize
             # This constructor checks the view against the buffer, which as_strided would not.
-            return np.ndarray(self.shape, self.dtype, raw, self.offset * size, [s * size for s in self.strides])
+            whole = np.ndarray(self.shape, self.dtype, raw, self.offset * size, [s * size for s in self.strides])
+            return whole[*index, ...]
         except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"{self.path} is damaged at {self.member}: {error}") from error
 
