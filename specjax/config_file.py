@@ -19,7 +19,7 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 
 def read_config(path: str, fields: Mapping[str, dataclasses.Field]) -> dict[str, Any]:
     """Values by setting name, and those of other engines by flag. `fields` holds each setting under all its flags."""
-    entries = _entries(path)
+    entries = [entry for entry in _entries(path) if entry[0].value != "shapes"]  # which `specjax.compile` reads
     entries.sort(key=lambda entry: entry[0].value != "version")  # a newer file's keys would mislead
     values: dict[str, Any] = {}
     for key, node in entries:
