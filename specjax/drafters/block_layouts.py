@@ -12,6 +12,7 @@ from specjax.models.decoder import FINAL
 from specjax.models.hub import read_json
 from specjax.settings import MAX_NODES
 
+CALIBRATION = "confidence_temperatures"  # the key under which `specjax.train` adds them to a config
 _KNOWN_DFLASH_OPTIONS = {"target_layer_ids", "mask_token_id", "block_size"}
 
 
@@ -37,10 +38,13 @@ def block_layout(
         if target.layers in taps:
             raise ConfigError(f"{source} taps the target's last layer, which its layout leaves undefined")
     else:  # z-lab, whose last tap comes from Hugging Face, after the final norm
-        taps = read_taps(options.get("target_layer_ids") or _spread(draft.layers, target.layers), 1, source, target)
+        taps = read_taps(
+            options.get("target_layer_ids") or spread_layers(draft.layers, target.layers), 1, source, target
+        )
         taps, from_root = tuple(FINAL if tap == target.layers else tap for tap in taps), False
 
-    drafts = drafts or positive(options, "block_size", 7 if from_root else 16) - (not from_root)
+    own_drafts = positive(options, "block_size", 7 if from_root else 16) - (not from_root)
+    drafts = drafts or own_drafts
     if not 1 <= drafts < MAX_NODES:
         raise ConfigError(f"{source}: a block must give 1 to {MAX_NODES - 1} drafts, not {drafts}")
     causal = tuple(bool(window) and not config.get("sliding_window_non_causal") for window in draft.windows)
@@ -53,6 +57,11 @@ def block_layout(
     confidence = bool(config.get("enable_confidence_head"))
     if calibration and not confidence:
         raise ConfigError(f"speculative_dspark_confidence_sts_path needs a confidence head, and {source} has none")
+    temperatures: tuple[float, ...] = ()
+    if calibration:
+        temperatures = _temperatures(read_json(Path(calibration).expanduser()), "temperatures", calibration, drafts)
+    elif config.get(CALIBRATION) and drafts == own_drafts:  # another block size changes every logit
+        temperatures = _temperatures(config, CALIBRATION, source, drafts)
     return BlockLayout(
         draft,
         taps,
@@ -65,19 +74,20 @@ def block_layout(
         markov_type=kind,
         confidence=confidence,
         confidence_with_markov=bool(rank and config.get("confidence_head_with_markov")),
-        confidence_temperatures=_temperatures(calibration, drafts) if calibration else (),
+        confidence_temperatures=temperatures,
     )
 
 
-def _spread(draft_layers: int, target_layers: int) -> list[int]:
+def spread_layers(draft_layers: int, target_layers: int) -> list[int]:
+    """The layers whose output a drafter reads, by default."""
     if draft_layers == 1:
         return [target_layers // 2]
     return [round(1 + j * (target_layers - 4) / (draft_layers - 1)) for j in range(draft_layers)]
 
 
-def _temperatures(path: str, drafts: int) -> tuple[float, ...]:
-    values = read_json(Path(path).expanduser()).get("temperatures")
+def _temperatures(holder: Mapping[str, Any], key: str, path: str, drafts: int) -> tuple[float, ...]:
+    values = holder.get(key)
     numbers = isinstance(values, list) and all(type(t) in (int, float) and 0 < t < float("inf") for t in values)
     if not numbers or not values or len(values) != drafts:
-        raise ConfigError(f'{path} must hold {{"temperatures": [...]}} with {drafts} positive numbers')
+        raise ConfigError(f'{path} must hold {{"{key}": [...]}} with {drafts} positive numbers')
     return tuple(map(float, values))

@@ -1,0 +1,60 @@
+"""Writes files whole or not at all, and tells files apart by their contents."""
+
+import contextlib
+import hashlib
+import json
+import os
+import uuid
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from specjax.errors import ConfigError
+from specjax.models.hub import model_folder, read_json, weight_files
+
+PARTIAL = ".partial"
+
+
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """A name to write to, which becomes `path` once it is on the disk."""
+    partial = path.with_name(f"{path.name}.{uuid.uuid4().hex[:8]}{PARTIAL}")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        yield partial
+        with partial.open("rb") as file:
+            os.fsync(file.fileno())
+        os.replace(partial, path)
+    except OSError as error:
+        raise ConfigError(f"cannot write {path}: {error.strerror}") from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+
+
+def write_json(path: Path, value: Any) -> None:
+    with replacing(path) as partial:
+        partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def digest(values: Iterable[Any]) -> str:
+    """Of values that have a stable `repr`."""
+    total = hashlib.sha256()
+    for value in values:
+        total.update(repr(value).encode())
+    return total.hexdigest()[:32]
+
+
+def fingerprint(path: str, revision: str | None) -> str:
+    """Of a model's config and 256 samples of each weight file: it survives a move, but no fine-tuning."""
+
+    def parts() -> Iterator[Any]:
+        yield json.dumps(read_json(model_folder(path, revision) / "config.json"), sort_keys=True)
+        for shard in weight_files(path, revision):
+            size = shard.stat().st_size
+            with shard.open("rb") as file:
+                for i in range(256):
+                    file.seek(size * i // 256)
+                    yield size, file.read(1024)
+
+    return digest(parts())

@@ -1,0 +1,120 @@
+"""A run's folder: who owns it, its checkpoints and its metrics."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import jax
+import orbax.checkpoint as ocp
+
+from specjax.errors import ConfigError
+from specjax.models.hub import read_json
+from specjax.training.files import PARTIAL, replacing, write_json
+from specjax.training.step import TrainState
+
+VERSION = 1  # of `run.json` and the checkpoints beside it
+_RUN = "run.json"
+
+
+@contextlib.contextmanager
+def claim(path: Path, identity: Mapping[str, Any]) -> Iterator["RunFolder"]:
+    """The folder, if it is new, empty or this very run's. Nothing in any other is touched."""
+    try:
+        path.mkdir(parents=True, exist_ok=True)
+        handle = os.open(path, os.O_RDONLY)
+    except OSError as error:
+        raise ConfigError(f"cannot use {path} as the output folder: {error.strerror}") from error
+    try:
+        try:
+            fcntl.flock(handle, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise ConfigError(f"another process is training in {path}") from None
+        if (path / _RUN).exists():
+            _check_same_run(path, identity)
+        elif any(not file.match(f"{_RUN}.*{PARTIAL}") for file in path.iterdir()):
+            raise ConfigError(f"{path} is not empty, and holds no training run: choose another output folder")
+        else:
+            write_json(path / _RUN, {"version": VERSION, "run": identity})
+        for file in path.glob(f"*{PARTIAL}"):
+            file.unlink()
+        yield RunFolder(path)
+    finally:
+        os.close(handle)
+
+
+def _check_same_run(path: Path, identity: Mapping[str, Any]) -> None:
+    stored = read_json(path / _RUN)
+    if stored.get("version") != VERSION or not isinstance(stored.get("run"), dict):
+        raise ConfigError(
+            f"{path / _RUN} has version {stored.get('version')}, and this specjax reads version {VERSION}"
+        )
+    for name, value in identity.items():
+        if (theirs := stored["run"].get(name)) != value:
+            raise ConfigError(
+                f"{path} holds a different run, whose {name} is {theirs} and not {value}: choose another output folder"
+            )
+
+
+class RunFolder:
+    def __init__(self, path: Path):
+        self.path, self._checkpoints, self._metrics = path, path.resolve() / "checkpoints", path / "metrics.jsonl"
+
+    def latest(self) -> int:
+        """The step of the newest whole checkpoint, or 0. orbax gives a checkpoint its name only once it is whole."""
+        return max((int(file.name) for file in self._checkpoints.glob("*") if file.name.isdecimal()), default=0)
+
+    def save(self, step: int, state: TrainState) -> None:
+        """Writes a checkpoint, and only then deletes the older ones and any that a kill cut short."""
+        try:
+            with ocp.StandardCheckpointer() as checkpointer:
+                checkpointer.save(self._checkpoints / str(step), state, custom_metadata={"version": VERSION})
+        except (OSError, ValueError) as error:
+            raise ConfigError(f"cannot write a checkpoint in {self._checkpoints}: {error}") from error
+        for old in self._checkpoints.glob("[0-9]*"):
+            if old.name != str(step):
+                shutil.rmtree(old)
+
+    def restore(self, step: int, like: TrainState) -> TrainState:
+        """The state at this step, placed as `like` is, which it replaces."""
+        sketch = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
+        jax.tree.map(lambda x: x.delete(), like)
+        try:
+            with ocp.StandardCheckpointer() as checkpointer:
+                return checkpointer.restore(self._checkpoints / str(step), sketch)
+        except Exception as error:  # orbax passes on whatever its storage library raises
+            raise ConfigError(f"cannot read {self._checkpoints / str(step)}: {str(error)[:300]}") from error
+
+    def metrics(self) -> list[dict[str, Any]]:
+        lines = self._metrics.read_bytes().splitlines() if self._metrics.exists() else []
+        records = []
+        for line in lines:
+            with contextlib.suppress(ValueError):  # a kill may have cut the last line short
+                records.append(json.loads(line))
+        return records
+
+    def rewind(self, step: int) -> None:
+        """Drops the metrics of the later steps, which are about to run again."""
+        kept = [record for record in self.metrics() if record["step"] <= step]
+        with replacing(self._metrics) as partial:
+            partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
+
+    def record(self, metrics: Mapping[str, Any]) -> None:
+        with self._metrics.open("a") as file:
+            file.write(json.dumps(metrics) + "\n")
+
+    def plot(self) -> None:
+        from matplotlib.figure import Figure  # slow to import, and needed only here
+
+        figure, records = Figure(figsize=(9, 3.2), layout="constrained"), self.metrics()
+        panels = (("loss", "training loss", ""), ("tokens_a_pass", "held-out tokens a pass", "o"))
+        for axes, (key, label, marker) in zip(figure.subplots(1, 2), panels, strict=True):
+            points = [record for record in records if key in record]
+            axes.plot([point["step"] for point in points], [point[key] for point in points], marker=marker)
+            axes.set(xlabel="step", ylabel=label)
+        with replacing(self.path / "metrics.png") as partial:
+            figure.savefig(partial, format="png", dpi=100)

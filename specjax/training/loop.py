@@ -1,0 +1,131 @@
+"""A whole run: check the inputs, regenerate the answers, train, calibrate and export."""
+
+import gc
+import logging
+import math
+import time
+from pathlib import Path
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from tqdm.auto import tqdm
+
+from specjax import loading
+from specjax.drafters.block_layouts import CALIBRATION
+from specjax.errors import ConfigError
+from specjax.models.hub import model_folder, read_json
+from specjax.models.weights import Checkpoint
+from specjax.settings import Settings
+from specjax.training import blueprint as blueprints
+from specjax.training.answers import Answerer, Conversation, split_prompts
+from specjax.training.blueprint import EMBEDDING, HEAD
+from specjax.training.files import digest, fingerprint, write_json
+from specjax.training.folder import RunFolder, claim
+from specjax.training.held_out import calibrate, replay
+from specjax.training.rows import Packed
+from specjax.training.settings import TrainSettings
+from specjax.training.step import Trainer, TrainState
+
+log = logging.getLogger(__name__)
+
+
+def train(settings: TrainSettings) -> None:
+    loading.prepare_jax()
+    # The kernels have no gradient, and a drafter borrows the target's head.
+    serving = Settings(**settings.target(), kernels="reference")
+    config, tokenizer = loading.target_config(serving), loading.load_tokenizer(serving)
+    if settings.max_length > config.context_length:
+        raise ConfigError(f"max_length {settings.max_length} is above the model's {config.context_length}")
+    prompts, held_prompts = split_prompts(settings, tokenizer, config.vocab_size)
+    if settings.draft_model_path:
+        blueprint, tensors = blueprints.published(settings, config)
+    else:
+        target_json = read_json(model_folder(settings.model_path, settings.revision) / "config.json")
+        blueprint, tensors = blueprints.designed(settings, target_json, _mask_token(tokenizer)), {}
+
+    start_from = settings.draft_model_path and fingerprint(settings.draft_model_path, settings.draft_model_revision)
+    identity = settings.identity() | {
+        "target": fingerprint(settings.model_path, settings.revision),
+        "first drafter": start_from,
+        "data": digest(ids.tobytes() for ids in (*held_prompts, *prompts)),
+    }
+    with claim(Path(settings.output).expanduser(), identity) as folder:
+        answers = Path(settings.answers).expanduser() if settings.answers else folder.path / "answers"
+        with Answerer(settings, answers, identity["target"]) as answerer:
+            held_out, training = answerer.answer(held_prompts, 0.0), answerer.answer(prompts, settings.temperature)
+        del answerer
+        gc.collect()  # the engine's weights go before the trainer's come
+
+        borrowed = {}
+        if not tensors:
+            checkpoint = Checkpoint(settings.model_path, jnp.bfloat16, "reference", settings.revision, False)
+            own, counts = blueprints.target_tensors(checkpoint, config), _counts(training, config.vocab_size)
+            tensors = blueprints.first_tensors(blueprint, own, counts, settings.seed)
+            if blueprint.method != "EAGLE3":  # DeepSpec's layout stores copies
+                borrowed = {name: own[name] for name in (EMBEDDING, HEAD)}
+        trainer = Trainer(settings, blueprint, loading.load_pair(serving).target, tensors)
+        packed, held = (Packed(part, settings.max_length, settings.seed) for part in (training, held_out))
+        if not len(packed) or not len(held):
+            raise ConfigError("the target ends its answers after one token, so there is nothing to draft")
+        log.info(
+            "Training %s on %d answers of %d tokens in all, for %.1f epochs",
+            blueprint.method,
+            len(training),
+            sum(len(tokens) - prompt for tokens, prompt in training),
+            settings.steps * settings.batch_size / len(packed),
+        )
+        state = _run_steps(trainer, trainer.start(tensors), folder, packed, held)
+        _finish(trainer, state, folder, held, tensors | borrowed)
+
+
+def _mask_token(tokenizer: Any) -> int:
+    ids = (tokenizer.mask_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
+    return next(token for token in ids if token is not None)
+
+
+def _counts(conversations: list[Conversation], vocab: int) -> np.ndarray:
+    counts = np.zeros(vocab, int)
+    for tokens, prompt_length in conversations:
+        np.add.at(counts, tokens[prompt_length:], 1)
+    return counts
+
+
+def _run_steps(trainer: Trainer, state: TrainState, folder: RunFolder, packed: Packed, held: Packed) -> TrainState:
+    settings, done, shown = trainer.settings, folder.latest(), {}
+    if done:
+        log.info("Resuming from step %d", done)
+        state = folder.restore(done, state)
+    folder.rewind(done)
+    steps = range(done + 1, settings.steps + 1)
+    with tqdm(steps, "Training", settings.steps, initial=done, unit="step", mininterval=1) as bar:
+        for step in bar:
+            start = time.perf_counter()
+            rows, anchors = packed.batch(step - 1, settings.batch_size, settings.anchors)
+            state, metrics = trainer.step(state, rows, anchors)
+            if not all(map(math.isfinite, metrics.values())):
+                raise ConfigError(f"the loss or its gradient is not finite at step {step}: try a lower learning_rate")
+            tokens = np.count_nonzero(rows.positions) + np.count_nonzero(rows.positions == 1)
+            metrics["tokens_per_second"] = round(tokens / (time.perf_counter() - start), 1)
+            last = step == settings.steps
+            if last or step % settings.eval_every == 0:
+                metrics["tokens_a_pass"] = replay(trainer, state.params, held).tokens_a_pass
+            folder.record({"step": step, **metrics})
+            if last or step % settings.checkpoint_every == 0:
+                folder.save(step, state)
+            shown |= {key: f"{metrics[key]:.2f}" for key in ("loss", "tokens_a_pass") if key in metrics}
+            bar.set_postfix(shown, refresh=False)
+    return state
+
+
+def _finish(trainer: Trainer, state: TrainState, folder: RunFolder, held: Packed, frozen: dict[str, Any]) -> None:
+    config, rounds = dict(trainer.blueprint.config), replay(trainer, state.params, held)
+    if config.get("enable_confidence_head"):
+        config[CALIBRATION], before, after = calibrate(rounds)
+        write_json(folder.path / "confidence.json", {"temperatures": config[CALIBRATION]})
+        log.info("Calibration error on the held-out rounds: %.3f, and %.3f once fitted to them", before, after)
+    blueprints.export(folder.path, config, frozen | jax.device_get(state.params))
+    folder.plot()
+    log.info("Held out: %.2f tokens a pass with a chain of %d", rounds.tokens_a_pass, trainer.blueprint.drafts)
+    log.info("Serve it with --speculative-draft-model-path %s", folder.path)

@@ -1,0 +1,115 @@
+"""Every setting of a training run: a flag of `python -m specjax.train`, and a key of its config file."""
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Any
+
+from specjax.errors import ConfigError
+from specjax.settings import MAX_NODES, Checked, setting
+
+METHODS = ("EAGLE3", "DFLASH", "DSPARK")
+ARCHITECTURE = ("layers", "taps", "draft_vocab_size", "markov_rank", "mask_token_id")
+
+# These may change when a run resumes. Files are known by their contents, not by their names.
+_INCIDENTAL = (
+    "model_path", "revision", "tokenizer_path", "chat_template", "data", "output", "answers", "draft_model_path",
+    "draft_model_revision", "skip_long_prompts", "max_running_requests", "micro_batch_size", "dp_size", "tp_size",
+    "eval_every", "checkpoint_every",
+)  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainSettings(Checked):
+    model_path: str = setting("", "the target: a Hub id or a folder")
+    revision: str | None = setting(None, "the target's branch, tag or commit on the Hub")
+    tokenizer_path: str | None = setting(None, "the tokenizer, if not the target's")
+    chat_template: str | None = setting(None, "a Jinja file to use in place of the tokenizer's chat template")
+    data: str = setting("", "prompts: Spec-Bench, ShareGPT or OpenAI-messages JSONL, or plain text")
+    output: str = setting("", "the run's folder, which ends as the drafter")
+
+    method: str | None = setting(None, "what to train (default: that of draft_model_path)", choices=METHODS)
+    draft_model_path: str | None = setting(None, "a drafter to start from: a Hub id or a folder")
+    draft_model_revision: str | None = setting(None, "its branch, tag or commit on the Hub")
+    drafts: int | None = setting(None, "a block's drafts, or EAGLE3's unrolled steps (default: 7)", high=MAX_NODES - 1)
+    layers: int | None = setting(None, "a block drafter's layers (default: 5)", high=64)
+    taps: str | None = setting(None, "the target layers whose input is read, as in 2,18,33 (default: the recipe's)")
+    draft_vocab_size: int | None = setting(None, "the most frequent tokens that EAGLE3 keeps (default: 32000)", low=32)
+    markov_rank: int | None = setting(None, "the rank of DSPARK's Markov head (default: 256)")
+    mask_token_id: int | None = setting(None, "fills a block (default: the mask, padding or end token)", low=0)
+
+    max_length: int = setting(4096, "tokens in a row, into which whole conversations are packed", low=8)
+    max_new_tokens: int = setting(2048, "the most tokens in an answer", low=2)
+    temperature: float = setting(0.0, "of the training answers; held-out answers are greedy", low=0, high=10)
+    held_out: int = setting(64, "prompts that are set aside, to measure and calibrate on")
+    skip_long_prompts: bool = setting(False, "leave out prompts that fill a row, which otherwise are an error")
+    answers: str | None = setting(None, "a folder of answers that runs may share (default: inside the output)")
+    max_running_requests: int | None = setting(None, "the engine's batch while it writes the answers", high=1024)
+
+    steps: int = setting(1000, "updates of the weights")
+    batch_size: int = setting(8, "rows in an update")
+    micro_batch_size: int | None = setting(None, "rows that run at once; gradients add up (default: dp_size)")
+    anchors: int = setting(512, "answer positions that are drafted from, at each visit to a row")
+    learning_rate: float = setting(6e-4, "AdamW's highest rate", low=0, high=1)
+    warmup: float = setting(0.04, "the share of the steps in which the rate rises; a cosine follows", low=0, high=0.9)
+    max_gradient_norm: float = setting(1.0, "gradients are clipped to this", low=1e-6)
+    position_decay: float | None = setting(
+        None, "each draft's weight in the loss over that of the one before (default: the recipe's)", low=0.01, high=1
+    )
+    seed: int = setting(0, "of the split, the answers, the first weights and the batches", low=0)
+    dtype: str = setting(
+        "auto", "of the computation; auto is float32 on a CPU, else bfloat16", choices=("auto", "bfloat16", "float32")
+    )
+    dp_size: int = setting(1, "devices that share out the rows")
+    tp_size: int = setting(1, "devices that share out each layer")
+    eval_every: int = setting(100, "steps between measurements on the held-out prompts")
+    checkpoint_every: int = setting(100, "steps between checkpoints")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        for name in ("model_path", "data", "output"):
+            if not getattr(self, name):
+                raise ConfigError(f"--{name.replace('_', '-')} is required")
+        if self.batch_size % self.rows_at_once or self.rows_at_once % self.dp_size:
+            raise ConfigError(
+                f"dp_size ({self.dp_size}) must divide micro_batch_size ({self.rows_at_once}), "
+                f"and that must divide batch_size ({self.batch_size})"
+            )
+        if self.anchors > self.max_length:
+            raise ConfigError(f"anchors is {self.anchors}, but a row has only {self.max_length} tokens (max_length)")
+        if self.draft_model_revision and not self.draft_model_path:
+            raise ConfigError("draft_model_revision needs draft_model_path")
+        if not self.method and not self.draft_model_path:
+            raise ConfigError(f"set method to one of {', '.join(METHODS)}, or start from a draft_model_path")
+        self._check_architecture()
+
+    def _check_architecture(self) -> None:
+        allowed = {
+            "EAGLE3": ("taps", "draft_vocab_size"),
+            "DFLASH": ("taps", "layers", "mask_token_id"),
+            "DSPARK": ("taps", "layers", "mask_token_id", "markov_rank"),
+        }
+        for name in (name for name in ARCHITECTURE if getattr(self, name) is not None):
+            if self.draft_model_path:
+                raise ConfigError(f"{name} is fixed by the drafter in draft_model_path: leave it out")
+            if name not in allowed[str(self.method)]:
+                raise ConfigError(f"{name} does not apply to {self.method}")
+        if self.taps is not None and not all(part.strip().isdecimal() for part in self.taps.split(",")):
+            raise ConfigError(f"taps must be layer numbers with commas between them, got {self.taps!r}")
+
+    @property
+    def rows_at_once(self) -> int:
+        return self.micro_batch_size or self.dp_size
+
+    @property
+    def tap_list(self) -> list[int]:
+        return sorted(map(int, self.taps.split(","))) if self.taps else []
+
+    def identity(self) -> dict[str, Any]:
+        """The settings that make one run another."""
+        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+
+    def target(self) -> dict[str, Any]:
+        """The keywords of `Engine` that say which model it is."""
+        return {
+            name: getattr(self, name) for name in ("model_path", "revision", "tokenizer_path", "chat_template", "dtype")
+        }
