@@ -1,12 +1,16 @@
 """The tree that every drafter proposes."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.accept import top_k
+from specjax.drafters.picture import Picture, draw
+
+if TYPE_CHECKING:
+    from specjax.step.state import Round
 
 
 @dataclass(frozen=True)
@@ -92,3 +96,10 @@ class Tree(NamedTuple):
         """Each node's estimated log-probability of being accepted once its parent is."""
         above = jnp.take_along_axis(self.scores, self.parents, 1, mode="clip")
         return jnp.where(jnp.isfinite(self.scores), self.scores - above, -jnp.inf)
+
+    def show(self, done: "Round | None" = None, *, tokenizer: Any = None, request: int = 0) -> Picture:
+        """One request's tree, to print or to display in a notebook. `verify`'s result marks the accepted path."""
+        return draw(self, done, tokenizer, request)
+
+    def _repr_html_(self) -> str:
+        return "".join(self.show(request=request)._repr_html_() for request in range(len(self.size)))
