@@ -1,8 +1,8 @@
 """Turns settings into weights and a tokenizer."""
 
 import logging
+import math
 import os
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -16,6 +16,7 @@ from kernels_pallas.backend import Backend, native_backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.ngram import Ngram
+from specjax.drafters.own import OwnDrafter, build_drafter, import_drafter
 from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
@@ -36,9 +37,6 @@ _ENGINE_ONLY = (
     "speculative_num_draft_tokens", "speculative_use_rejection_sampling",
 )  # fmt: skip
 _MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
-
-# A drafter of the user's own, or a function that builds one for the loaded target.
-OwnDrafter = Drafter | Callable[[Decoder], Drafter]
 
 
 def prepare_jax() -> None:
@@ -66,6 +64,8 @@ def resolve_backend(kernels: str, chip: jax.Device | None = None) -> tuple[Backe
 
 def mesh_for(settings: Settings) -> Mesh | None:
     sizes = (settings.dp_size, settings.cp_size, settings.tp_size)
+    if jax.process_count() > 1 and math.prod(sizes) != jax.device_count():
+        raise ConfigError(f"dp_size times cp_size times tp_size must be {jax.device_count()}, the hosts' devices")
     return make_mesh(*sizes) if max(sizes) > 1 else None
 
 
@@ -79,10 +79,17 @@ def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any)
     return load_pair(checked, drafter)
 
 
-def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool = False) -> Pair:
+def load_pair(
+    settings: Settings, own: OwnDrafter | None = None, progress: bool = False, chip: jax.Device | None = None
+) -> Pair:
+    """Under a mesh, the weights are split over it. `chip` is the device to lay them out for, if not this machine's."""
     path, draft = settings.model_path, settings.speculative_draft_model_path
-    if own is not None and (draft or settings.speculative_algorithm):
-        raise ConfigError("a drafter was passed in, so speculative_algorithm and its draft must be left unset")
+    if own is not None and (draft or settings.speculative_algorithm or settings.speculative_drafter):
+        raise ConfigError(
+            "a drafter was passed in, so speculative_algorithm, its draft and speculative_drafter must be left unset"
+        )
+    if settings.speculative_drafter:
+        own = import_drafter(settings.speculative_drafter)
     # Everything small is read first, so that a mistake shows before gigabytes are downloaded.
     config = target_config(settings)
     if draft:
@@ -90,7 +97,7 @@ def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool 
         draft_config = read_json(draft_folder / "config.json")
         _check_same_tokens(settings, draft_folder)
 
-    dtype, (backend, _) = resolve_dtype(settings.dtype), resolve_backend(settings.kernels)
+    dtype, (backend, _) = resolve_dtype(settings.dtype), resolve_backend(settings.kernels, chip)
     log.info("Loading %s in %s%s", path, dtype, ", with RANDOM weights" * (settings.load_format == "dummy"))
 
     def open_weights(path: str, revision: str | None) -> Weights:
@@ -102,7 +109,7 @@ def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool 
     target = Decoder(weights, config)
     weights.finish()
     if own is not None:
-        return Pair(target, own if isinstance(own, Drafter) else own(target))
+        return Pair(target, build_drafter(own, target))
     if settings.speculative_algorithm == "NGRAM":
         return Pair(
             target, Ngram(settings.speculative_ngram_max_trie_depth, settings.speculative_ngram_max_bfs_breadth)
@@ -111,6 +118,8 @@ def load_pair(settings: Settings, own: OwnDrafter | None = None, progress: bool 
         return Pair(target, Drafter())
     log.info("Loading %s", draft)
     weights = open_weights(draft, settings.speculative_draft_model_revision)
+    if settings.load_format == "dummy" and "DSparkModel" in str(draft_config.get("architectures")):
+        weights.shapes = {"embed_tokens.weight": (), "lm_head.weight": ()}  # that layout stores its own copies
     weights.shards = settings.speculative_draft_tp_size or weights.shards
     drafter = load_drafter(
         draft_config,

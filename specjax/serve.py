@@ -19,9 +19,20 @@ def listen(host: str, port: int) -> socket.socket:
     return sock
 
 
+def follow(settings: ServerSettings) -> None:
+    """Returns only on host 0. The others open no port, and run its steps until it closes."""
+    from specjax.engine import hosts
+    from specjax.engine.engine import Engine
+
+    if not hosts.leads(settings):
+        Engine(**cli.engine_options(settings), progress=True)
+
+
 def main() -> None:
     parser = cli.build_parser("python -m specjax.serve", "Serves a model with speculative decoding.", ServerSettings)
     settings = cli.parse_settings(parser, parser.parse_args(), ServerSettings)
+    if settings.node_rank or settings.distributed:
+        follow(settings)
     with listen(settings.host, settings.port) as sock:
         # These take seconds to import, which a bad flag or a taken port should not wait for.
         from specjax.engine.engine import Engine

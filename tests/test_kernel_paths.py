@@ -64,7 +64,6 @@ def abstract_step(backend, method, monkeypatch):
         pair = Pair(target, random_drafter(method, "cut", target))
         return pair, *start(pair, [[1] * 64] * 2, max_new_tokens=40000, page_size=64)
 
-    monkeypatch.setattr("specjax.drafters.head.check_ids", lambda *_: None)  # shapes have no values to check
     return jax.eval_shape(build)
 
 

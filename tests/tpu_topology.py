@@ -5,45 +5,30 @@ compiled = compile_for(mesh, step, weights, state, specs=(weight_specs, P()), do
 assert "tree_attention" in mosaic_kernels(compiled)
 """
 
-import functools
 import importlib.util
 import math
 import os
-import re
 
 import jax
 import numpy as np
 import pytest
-from jax.experimental import topologies
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-_ENVIRONMENT = {
-    # Without these four, libtpu asks a cloud metadata server what machine it is on.
-    "TPU_SKIP_MDS_QUERY": "1",
-    "TPU_ACCELERATOR_TYPE": "v6e-8",
-    "TPU_WORKER_ID": "0",
-    "TPU_WORKER_HOSTNAMES": "localhost",
-    # The lock file guards the chips. Compiling opens none, so test processes need not exclude each other.
-    "ALLOW_MULTIPLE_LIBTPU_LOAD": "1",
-    "TPU_LOG_DIR": "disabled",
-}
+from specjax.compile import hlo
+from specjax.compile.topology import devices as tpu_devices
 
 
-@functools.cache
-def _devices(topology):
+def need_libtpu():
     if importlib.util.find_spec("libtpu") is None:
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("libtpu is not installed: install the `tpu` extra to compile for a TPU")
-    # On a real TPU host libtpu is already loaded, and child processes need the host's own settings.
-    if jax.default_backend() != "tpu":
-        os.environ.update(_ENVIRONMENT)
-    return topologies.get_topology_desc(topology, "tpu").devices
 
 
 def tpu_mesh(topology="v6e:2x4", **axes):
     """A mesh with the given axis sizes over the topology's first devices; one device if there are none."""
     axes = axes or {"device": 1}
-    devices = _devices(topology)[: math.prod(axes.values())]
+    need_libtpu()
+    devices = tpu_devices(topology)[: math.prod(axes.values())]
     return Mesh(np.reshape(devices, tuple(axes.values())), tuple(axes))
 
 
@@ -65,4 +50,4 @@ def compile_for(mesh, function, *args, specs=None, **jit_options):
 
 def mosaic_kernels(compiled):
     """The names of the Pallas kernels in a compiled program."""
-    return set(re.findall(r'%([a-z_]+)\S* = .*custom_call_target="tpu_custom_call"', compiled.as_text()))
+    return hlo.kernels(compiled.as_text())

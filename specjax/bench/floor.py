@@ -8,10 +8,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from kernels_pallas import mesh
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.eagle import Eagle
+from specjax.drafters.standalone import Standalone
 from specjax.drafters.tree import Shape
 from specjax.models.decoder import Stack
+from specjax.models.sharding import shard_size
 from specjax.step.state import Pair
 
 
@@ -50,27 +53,29 @@ def measure_ceilings(dtype: np.dtype) -> Ceilings:
 def _weights(module: Any, rows: float, passes: int = 1) -> Work:
     """Reading a module's weights `passes` times, for `rows` tokens in all."""
     leaves = jax.tree.leaves(module)
-    size = sum(leaf.size for leaf in leaves)
+    size = sum(map(shard_size, leaves))
     return Work(passes * size * leaves[0].dtype.itemsize, 2 * rows * size)
 
 
 def _attention(stack: Stack, cached: float, pairs: float) -> Work:
     """Reading `cached` tokens' K/V once, for `pairs` of a query and a key."""
     config = stack.config
-    width = config.layers * config.head_dim
-    return Work(2 * cached * width * config.kv_heads * stack.dtype.itemsize, 4 * pairs * width * config.heads)
+    width = config.layers * config.head_dim / stack.shards / mesh.size(mesh.CP)
+    kv_heads = max(config.kv_heads, stack.shards)
+    return Work(2 * cached * width * kv_heads * stack.dtype.itemsize, 4 * pairs * width * config.heads)
 
 
 def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str, Work]:
-    """The necessary parts of a decode round."""
+    """The necessary parts of a decode round, on each device."""
     target, drafter, nodes = pair.target, pair.drafter, batch * shape.nodes
     parts = {
         "target": _weights([target.stack, target.norm, target.head], nodes),
         "target KV": _attention(target.stack, batch * context, nodes * context),
     }
-    if isinstance(drafter, Eagle):
+    if isinstance(drafter, Eagle | Standalone):
         rows = batch * (1 + (shape.steps - 1) * shape.topk)
-        parts["draft"] = _weights([drafter.stack, drafter.head.linear], rows, passes=shape.steps)
+        passes = 1 if drafter.name in ("PEAGLE", "PARD") else shape.steps
+        parts["draft"] = _weights([drafter.stack, drafter.head.linear], rows, passes)
     elif isinstance(drafter, BlockDrafter):
         rows = batch * (drafter.layout.drafts + (not drafter.layout.from_root))
         parts["draft"] = _weights([drafter.stack, drafter.head.linear], rows)
@@ -78,7 +83,8 @@ def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str
             parts["Markov head"] = _weights(drafter.markov.out, batch * shape.steps, passes=shape.steps)
     else:
         return parts
-    parts["feature projection"] = _weights(drafter.fc, batch)
+    if not isinstance(drafter, Standalone) and drafter.fc is not None:
+        parts["feature projection"] = _weights(drafter.fc, batch)
     parts["draft KV"] = _attention(drafter.stack, batch * context, rows * context)
     return parts
 

@@ -14,7 +14,8 @@ from specjax.settings import Settings
 
 
 def need_drafter(settings: Settings) -> None:
-    if not settings.speculative_draft_model_path and settings.speculative_algorithm in (None, "NONE"):
+    named = settings.speculative_draft_model_path or settings.speculative_drafter
+    if not named and settings.speculative_algorithm in (None, "NONE"):
         raise ConfigError("there is no drafter: set speculative_draft_model_path or speculative_algorithm")
 
 

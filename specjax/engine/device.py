@@ -56,7 +56,7 @@ class Device:
         def start(step: Callable[..., Any], args: tuple) -> Callable[[], Any]:
             if not self._mesh.empty:
                 return spmd.program(step, self.sketch[1], self._mesh).lower(*args).compile
-            if not folder or not self._description:
+            if not folder or not self._description or not getattr(step, "storable", True):
                 return lower(step, args).compile
             trace = traces.Trace(step, args, f"{self._description} {step}", folder)
             if (stored := trace.read()) or helpers < 2:
@@ -106,9 +106,17 @@ class Device:
             else:
                 self.launch(keys[order], *arrays)
         jax.block_until_ready(self._state)
+        self.release()
+
+    def on_lost(self, callback: Callable[[str], None]) -> None:
+        """Has the cause passed to `callback` if another host dies. The process exits soon after."""
+        if self._link:
+            self._link.on_lost = callback
 
     def release(self) -> None:
-        """Frees the caches now, whoever still refers to this object."""
+        """Frees the caches now, whoever still refers to this object, and lets the other hosts go."""
+        if self._link:
+            self._link.close()
         for array in self._state:
             array.delete()
         self.weights = []

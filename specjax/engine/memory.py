@@ -12,10 +12,12 @@ from jax.experimental import multihost_utils
 from specjax.engine.spmd import sketch_state
 from specjax.errors import ConfigError
 from specjax.models.cache import KVCache, Pool
+from specjax.models.sharding import shard_size
 from specjax.settings import Settings
 from specjax.step.state import Pair
 
 _HOST_CACHE = 3 * 2**30  # bytes of KV cache on a CPU, unless more is asked for
+_REMEMBERED = 8  # full batches that the prefix cache may hold on an accelerator
 
 
 class Free(NamedTuple):
@@ -29,8 +31,7 @@ class Free(NamedTuple):
 def weight_bytes(pair: Pair) -> int:
     """On each device."""
     leaves = {id(leaf): leaf for leaf in jax.tree.leaves(pair)}.values()
-    shapes = ((x.sharding.shard_shape(x.shape) if getattr(x, "sharding", None) else x.shape, x.dtype) for x in leaves)
-    return sum(math.prod(shape) * dtype.itemsize for shape, dtype in shapes)
+    return sum(shard_size(leaf) * leaf.dtype.itemsize for leaf in leaves)
 
 
 def state_bytes(pair: Pair, pool: Pool) -> int:
@@ -61,6 +62,8 @@ def pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int, 
         with jax.set_mesh(None):
             fit = int(multihost_utils.process_allgather(np.int32(min(fit, 2**31 - 1))).min())
     useful = sketch.slots * sketch.table_width
+    if not memory.host and not settings.disable_radix_cache:
+        useful *= _REMEMBERED
     if memory.host and not fraction:
         useful = min(useful, max(min(_HOST_CACHE // page_bytes, fit // 2), 1))
 

@@ -32,7 +32,7 @@ def _hash_source() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-_SOURCE = _hash_source()  # now, while the files are still the code that was imported
+SOURCE = _hash_source()  # now, while the files are still the code that was imported
 
 
 def describe(pair: Pair) -> str | None:
@@ -56,10 +56,10 @@ class Trace:
 
     def __init__(self, function: Callable[..., Any], args: tuple, description: str, folder: Path) -> None:
         self.function, self.args, self.platform = function, sketch(args), jax.export.default_export_platform()
-        self.source, skipped = _SOURCE, ("cache", "log", "platform")
+        self.source, skipped = SOURCE, ("cache", "log", "platform")
         self.options = {k: v for k, v in sorted(jax.config.values.items()) if not any(word in k for word in skipped)}
         machine = (jax.__version__, flax.__version__, jax.devices()[0].device_kind)
-        key = repr((_SOURCE, machine, self.options, self.args, description))
+        key = repr((SOURCE, machine, self.options, self.args, description))
         self.file = folder / hashlib.sha256(key.encode()).hexdigest()
 
     def read(self) -> Callable[..., Any] | None:
@@ -122,7 +122,7 @@ def cores() -> int:
 
 if __name__ == "__main__":
     trace = pickle.load(sys.stdin.buffer)  # from the parent process, never from a file
-    if trace.source != _SOURCE:
+    if trace.source != SOURCE:
         sys.exit("specjax's source has changed since it was imported")
     for name, value in trace.options.items():
         if jax.config.values.get(name, value) != value:

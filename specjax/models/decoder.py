@@ -14,7 +14,7 @@ from specjax.models.cache import KVCache, Pool
 from specjax.models.config import ModelConfig
 from specjax.models.layers import KV, Block
 from specjax.models.linear import Embedding, Linear, RMSNorm
-from specjax.models.sharding import VOCAB
+from specjax.models.sharding import VOCAB, whole
 from specjax.models.view import View
 from specjax.models.weights import Weights
 
@@ -65,7 +65,7 @@ class Stack(nnx.Module):
         for layer, block in enumerate(self.blocks):
             source = x if layer or attended is None else attended
             x, kv, cache = block(x, source, view, rope, cache, layer, scratch[layer] if scratch else None)
-            streams.append(x)
+            streams.append(whole(x))  # gathered only if it is read
             kvs.append(kv)
         return Pass(streams, kvs, cache)
 

@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas.backend import Backend
 from kernels_pallas.linear import linear
 from kernels_pallas.mesh import TP, on_shards
-from specjax.models.sharding import VOCAB, Split, spec
+from specjax.models.sharding import FEATURES, VOCAB, Split, spec, whole
 from specjax.models.weights import Weights
 
 _WHOLE = PartitionSpec()
@@ -184,6 +184,7 @@ class Linear(nnx.Module):
             return sum((term for term in (own["bias"], residual) if term is not None), y)
 
         rows, x = self._spec("tokens") if spread else _WHOLE, jnp.pad(x, [(0, 0), (0, -x.shape[1] % self.shards)])
+        x = whole(x) if self.axes[1] == FEATURES.name else x
         return on_shards(local, (self.specs(), self._spec(*self.axes), rows), rows)(self, x, residual)
 
 

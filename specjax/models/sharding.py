@@ -50,8 +50,19 @@ def spec(*axes: str | None, shards: int) -> PartitionSpec:
     return PartitionSpec(*(AXES[axis] if axis and sizes[AXES[axis]] > 1 else None for axis in axes))
 
 
+def shard_size(array: Any) -> int:
+    """How many of its values each device holds."""
+    sharding = getattr(array, "sharding", None)
+    return math.prod(sharding.shard_shape(array.shape) if sharding else array.shape)
+
+
 def constrain(array: Array, where: PartitionSpec) -> Array:
     return jax.lax.with_sharding_constraint(array, where) if any(where) else array
+
+
+def whole(array: Array) -> Array:
+    """On every device of a rank. Unless told so, the compiler spreads a neighbour's split to it and far beyond."""
+    return jax.lax.with_sharding_constraint(array, PartitionSpec()) if mesh.size(TP) > 1 else array
 
 
 def put(shape: tuple[int, ...], where: PartitionSpec, read: Callable[[tuple[slice, ...]], np.ndarray]) -> Array:

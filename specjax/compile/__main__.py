@@ -1,0 +1,61 @@
+"""The command line of `python -m specjax.compile`."""
+
+import logging
+import os
+import tempfile
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+os.environ["JAX_PLATFORMS"] = "cpu"  # before JAX is imported, or it would look for the TPU that libtpu suggests
+
+from specjax import cli
+from specjax.bench import report
+from specjax.compile.shapes import with_shapes
+from specjax.compile.sizing import GIB, size
+from specjax.errors import ConfigError
+
+
+def show(sized: dict[str, Any]) -> None:
+    mesh = ", ".join(f"{axis} {count}" for axis, count in sized["mesh"].items())
+    scratch = max(row["scratch_bytes"] for row in sized["programs"])
+    print(f"{sized['topology']}, {sized['devices']} devices, as a mesh of {mesh}. Kernels: {sized['kernels']}")
+    print(
+        f"Each device has {sized['memory_bytes'] / GIB:.2f} GiB: {sized['weight_bytes'] / GIB:.2f} for weights, "
+        f"{sized['state_bytes'] / GIB:.2f} for the caches and {scratch / GIB:.2f} for a step's scratch."
+    )
+    print(f"Each rank caches {sized['kv_tokens']:,} tokens; {sized['kv_tokens_that_fit']:,} would fit.\n")
+    rows = []
+    for row in sized["programs"]:
+        counts, sent = Counter[str](), sum(c["count"] * c["bytes"] for c in row["collectives"])
+        for collective in row["collectives"]:
+            counts[collective["kind"]] += collective["count"]
+        kinds = ", ".join(f"{count} {kind}" for kind, count in counts.most_common()) or "none"
+        rows.append((row["name"], row["roofline_ms"], row["scratch_bytes"] / 2**20, kinds, sent / 2**20))
+    report.print_table(("step", "roofline ms", "scratch MiB", "collectives", "their MiB"), rows)
+    print(f"\nThe roofline is a lower bound at {sized['roofline_context']:,} tokens of context, without collectives.")
+
+
+def main() -> None:
+    parser = cli.build_parser("python -m specjax.compile", "Compiles the server's steps for a TPU that is not there.")
+    parser.add_argument("--topology", required=True, help="such as v5e:4x4, v5p:2x2x1, v6e:2x4 or tpu7x:2x2x1")
+    parser.add_argument("--context", type=report.count, default=1024, help="for the roofline (default: 1024)")
+    parser.add_argument("--json", type=report.output_file, help="write the results here")
+    args = parser.parse_args()
+    settings = cli.parse_settings(parser, args)
+    report.spare_input(args.config and Path(args.config), args.json)
+    logging.getLogger("specjax.loading").setLevel(logging.WARNING)  # nothing is loaded
+    with tempfile.TemporaryDirectory() as scratch:
+        if args.config:
+            named = cli.parse_settings(parser, parser.parse_args(["--config", args.config, "--topology", "-"]))
+            settings = with_shapes(settings, args.config, named, Path(scratch))
+        try:
+            sized = size(settings, args.topology, args.context).report
+        except ConfigError as error:
+            raise ConfigError(str(error).replace(f"{scratch}{os.sep}", f"{args.config}: the shape of the ")) from error
+    show(sized)
+    report.write_json(args.json, sized)
+
+
+if __name__ == "__main__":
+    cli.run(main)

@@ -1,0 +1,31 @@
+"""The `shapes` of a config file: the models' own configs, so that sizing needs neither them nor a network."""
+
+import dataclasses
+import json
+from pathlib import Path
+
+import yaml
+
+from specjax.errors import ConfigError
+from specjax.settings import Settings
+
+_PATHS = {"target": "model_path", "draft": "speculative_draft_model_path"}
+
+
+def with_shapes(settings: Settings, file: str, named: Settings, scratch: Path) -> Settings:
+    """Points the settings at folders in `scratch` that hold the file's shapes.
+
+    `named` is what the file alone asks for: a shape stands only for the model that its own file names.
+    """
+    shapes = yaml.safe_load(Path(file).expanduser().read_bytes().replace("\N{NO-BREAK SPACE}".encode(), b" "))
+    shapes = shapes.get("shapes") or {}
+    if not isinstance(shapes, dict) or not all(key in _PATHS and isinstance(shapes[key], dict) for key in shapes):
+        raise ConfigError(f"{file}: shapes must hold target, draft or both, each with the keys of a config.json")
+    changes: dict = {}
+    for key, config in shapes.items():
+        if (path := getattr(settings, _PATHS[key])) and path == getattr(named, _PATHS[key]):
+            (scratch / key).mkdir()
+            (scratch / key / "config.json").write_text(json.dumps(config, default=str))
+            revision = "revision" if key == "target" else "speculative_draft_model_revision"
+            changes |= {_PATHS[key]: str(scratch / key), revision: None}
+    return dataclasses.replace(settings, **changes)

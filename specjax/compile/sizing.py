@@ -1,0 +1,123 @@
+"""Builds the engine's own programs from shapes alone, and compiles them for a topology."""
+
+import dataclasses
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import jax
+from jax.experimental.pallas import tpu as pltpu
+from jax.sharding import Mesh, NamedSharding
+
+from specjax import loading
+from specjax.bench import floor
+from specjax.compile import hlo, topology
+from specjax.engine import memory, spmd, traces
+from specjax.engine.plan import Plan, Program, make_plan
+from specjax.engine.runner import jobs
+from specjax.errors import ConfigError
+from specjax.models.linear import weight_specs
+from specjax.models.sharding import make_mesh
+from specjax.settings import Settings
+from specjax.step.state import Pair
+
+GIB = 2**30
+
+
+class Sized(NamedTuple):
+    report: dict[str, Any]
+    programs: dict[str, Any]  # compiled, under the report's names
+
+
+def size(settings: Settings, name: str, context: int) -> Sized:
+    """Compiles the largest prefill, and the largest round for one request and for a full batch."""
+    devices = topology.devices(name)
+    mesh = make_mesh(settings.dp_size, settings.cp_size, settings.tp_size, devices)
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    settings = dataclasses.replace(settings, load_format="dummy", dtype=dtype)
+    with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+        pair = _abstract_pair(settings, mesh)
+        free = memory.Free(topology.memory(name), memory.weight_bytes(pair))
+        if free.used >= free.total:
+            raise ConfigError(
+                f"the weights take {free.used / GIB:.1f} GiB on each device, which has {free.total / GIB:.1f}: "
+                "raise tp_size, or choose a larger chip"
+            )
+        plan = make_plan(settings, pair, devices[0], free)
+        lowered, context = _lower(pair, plan, mesh), min(context, plan.pool.context_length)
+        with ThreadPoolExecutor(traces.cores()) as pool:
+            compiled = dict(zip(lowered, pool.map(_compile, lowered.values()), strict=True))
+        rows = [_describe(key, program, pair, plan, context) for key, program in compiled.items()]
+        state = memory.state_bytes(pair, plan.pool)
+        page = memory.state_bytes(pair, dataclasses.replace(plan.pool, pages=plan.pool.pages + 1)) - state
+        spare = free.total - free.used - state - max(row["scratch_bytes"] for row in rows)
+        report = {
+            "topology": name,
+            "devices": len(devices),
+            "mesh": dict(mesh.shape),
+            "kernels": plan.kernels,
+            "memory_bytes": free.total,
+            "weight_bytes": free.used,
+            "state_bytes": state,
+            "kv_tokens": plan.pool.pages * plan.pool.page_size,
+            "kv_tokens_that_fit": (plan.pool.pages + spare // page) * plan.pool.page_size,
+            "roofline_context": context,
+            "programs": rows,
+        }
+    return Sized(report, {row["name"]: program for row, program in zip(rows, compiled.values(), strict=True)})
+
+
+def _abstract_pair(settings: Settings, mesh: Mesh) -> Pair:
+    """The pair with placed shapes for leaves. What the drafter shares with the target is still one object."""
+    owners: list[int] = []
+
+    def load() -> Pair:
+        pair = loading.load_pair(settings, chip=mesh.devices.flat[0])
+        owners.extend(map(id, jax.tree.leaves(pair)))
+        return pair
+
+    pair = jax.eval_shape(load)
+    leaves, structure = jax.tree.flatten(pair)
+    placed = {
+        owner: jax.ShapeDtypeStruct(leaf.shape, leaf.dtype, sharding=NamedSharding(mesh, spec))
+        for owner, leaf, spec in zip(owners, leaves, weight_specs(pair), strict=True)
+    }
+    return jax.tree.unflatten(structure, [placed[owner] for owner in owners])
+
+
+def _lower(pair: Pair, plan: Plan, mesh: Mesh) -> dict[Program | int, Any]:
+    weights, state = jax.tree.leaves(pair), spmd.sketch_state(pair, plan.pool)
+    leaves = spmd.initial_state(pair, plan.pool, mesh).eval_shape(weights)
+    every = jobs(plan, (traces.sketch(pair), state))
+    keys: list[Program | int] = [plan.prefills[-1], plan.options(1)[0], plan.options(plan.pool.slots)[0]]
+    return {key: spmd.program(every[key][0], state, mesh).lower(weights, leaves, *every[key][1]) for key in keys}
+
+
+def _compile(lowered: Any) -> Any:
+    try:
+        return lowered.compile()
+    except jax.errors.JaxRuntimeError as error:
+        if "RESOURCE_EXHAUSTED" not in str(error):
+            raise
+        raise ConfigError(
+            "a step does not fit: lower mem_fraction_static, chunked_prefill_size or max_running_requests. "
+            f"The compiler says: {str(error).splitlines()[0][:300]}"
+        ) from error
+
+
+def _describe(key: Program | int, program: Any, pair: Pair, plan: Plan, context: int) -> dict[str, Any]:
+    if isinstance(key, Program):
+        name, work = f"batch {key.batch}, {key}", floor.round_work(pair, key.shape, key.batch, context)
+    else:
+        name, work = f"prefill of {key * plan.tile}", floor.prefill_work(pair, key * plan.tile)
+    chip = pltpu.get_tpu_info()
+    peaks = floor.Ceilings(chip.num_cores * chip.mem_bw_bytes_per_second, chip.num_cores * chip.bf16_ops_per_second)
+    text, used = program.as_text(), program.memory_analysis()
+    exchanges = sorted(hlo.collectives(text).items(), key=lambda item: -item[0].bytes * item[1])
+    return {
+        "name": name,
+        "scratch_bytes": used.temp_size_in_bytes,
+        "aliased_bytes": used.alias_size_in_bytes,
+        "roofline_ms": 1e3 * peaks.seconds(floor.total(work)),
+        "kernels": sorted(hlo.kernels(text)),
+        "collectives": [collective._asdict() | {"count": count} for collective, count in exchanges],
+    }
