@@ -265,7 +265,10 @@ def test_rejection_sampling_through_the_engine(plain, monkeypatch):
         core.tuner = Rotation({})
         replies, wanted = ids(engine.generate(PROMPTS[:8], params)), ids(plain.generate(PROMPTS[:8], params))
     assert {program.shape.topk for program in core.rounds} == {1}
-    assert any(program.budget < 2 * program.shape.nodes for program in core.rounds) and core.ranks.schedulers[0].preemptions
+    assert (
+        any(program.budget < 2 * program.shape.nodes for program in core.rounds)
+        and core.ranks.schedulers[0].preemptions
+    )
     assert replies[::2] == wanted[::2]  # greedy
     assert replies[1::2] != wanted[1::2]  # sampled: the same distribution, from other noise
     assert core.tuner.accepted > 0.7 * core.tuner.passes

@@ -14,13 +14,14 @@ SHAPES = (Shape(5, 4, 16), Shape.chain(3), Shape.chain(1))
 COSTS = {
     "gpu": lambda p: 1e-3 * (max(6, p.budget / 35) + 0.35 * p.shape.steps + 0.05 * p.batch),
     "cpu": lambda p: 1e-3 * (40 + 18 * p.budget) * (1 + 0.03 * p.shape.steps),
+    "tiny": lambda p: 1e-5 * (70 + 12 * p.budget + 8 * p.shape.steps),  # many rounds are weighed as one
 }
 
 
 class Simulation:
     def __init__(self, hardware):
         self.cost, self.rng = COSTS[hardware], np.random.default_rng(0)
-        self.menus = {batch: menu(batch, SHAPES, hardware == "cpu") for batch in (1, 8, 64)}
+        self.menus = {batch: menu(batch, SHAPES, hardware != "gpu") for batch in (1, 8, 64)}
         programs = [program for options in self.menus.values() for program in options]
         self.tuner = Tuner({program: self.cost(program) * self.rng.uniform(0.85, 1.15) for program in programs})
 

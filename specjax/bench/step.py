@@ -41,6 +41,8 @@ class Case:
         settings = Settings(
             model_path=row.shape,
             kernels=kernels,
+            disable_logit_features=True,
+            disable_radix_cache=True,
             max_running_requests=row.batch,
             context_length=room,
             max_total_tokens=row.batch * (room + 64),

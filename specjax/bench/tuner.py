@@ -68,13 +68,14 @@ def _workload(args: argparse.Namespace) -> tuple[Pair, list[list[int]], list[int
 def _plan(pair: Pair, batches: list[int], context: int) -> tuple[Plan, list[Program]]:
     """A plan of the tuner's programs and every shape whole, and which of those are the tuner's."""
     chunk = min(2048, 32 * batches[-1])  # enough to replace requests as fast as they end
-    plans = [
-        make_plan(
-            Settings(model_path="-", max_running_requests=batch, context_length=context, chunked_prefill_size=chunk),
-            pair,
-        )
-        for batch in batches
-    ]
+    settings = Settings(
+        model_path="-",
+        context_length=context,
+        chunked_prefill_size=chunk,
+        disable_logit_features=True,
+        disable_radix_cache=True,
+    )
+    plans = [make_plan(dataclasses.replace(settings, max_running_requests=batch), pair) for batch in batches]
     menus = [program for batch, plan in zip(batches, plans, strict=True) for program in plan.options(batch)]
     whole = [Program.whole(batch, shape) for batch in batches for shape in pair.drafter.shapes()]
     decodes = tuple(dict.fromkeys([*menus, *(program for program in whole if program.budget <= _MOST_NODES)]))

@@ -22,7 +22,9 @@ def need_drafter(settings: Settings) -> None:
 def engine_keywords(settings: Settings, speculation: bool = True) -> dict[str, Any]:
     """The settings as keywords of `Engine`, or the same with speculation off."""
     need_drafter(settings)
-    return {k: v for k, v in engine_options(settings).items() if speculation or not k.startswith("speculative")}
+    # These tools steer no logits, and a prompt that they run twice must cost the same both times.
+    options = engine_options(settings) | {"disable_logit_features": True, "disable_radix_cache": True}
+    return {k: v for k, v in options.items() if speculation or not k.startswith("speculative")}
 
 
 @contextlib.contextmanager

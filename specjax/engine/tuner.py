@@ -10,6 +10,7 @@ import heapq
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ _PROBE_ROUNDS = 2  # the first may include a drafter's catching up, so only the 
 _MEMORY = 0.98  # the share of the evidence that outlives a round
 _PRIOR_ROUNDS = 24  # the weight of the shared prediction against a program's own rounds
 _MARGIN = 1.03  # another program must look this much better than the current one
+_HOLD = 0.01  # seconds of like rounds that are weighed as one, so that deciding costs even the shortest little
 _RUNNER_UP = 0.3  # the chance that a next-best child is right when those before it were not
 _CHANCES = np.linspace(0, 1, 41)
 
@@ -48,6 +50,13 @@ def _curve(program: Program, requests: int) -> np.ndarray:
     return table[:, math.floor(drafts)] * (1 - drafts % 1) + table[:, math.ceil(drafts)] * (drafts % 1)
 
 
+class _Rounds(NamedTuple):
+    rounds: int
+    requests: int  # summed over them
+    accepted: int
+    seconds: float
+
+
 class Tuner:
     def __init__(self, costs: Mapping[Program, float], ranks: int = 1) -> None:
         self.costs = dict(costs)  # seconds, up to a factor that all programs of a batch size share
@@ -61,15 +70,19 @@ class Tuner:
         self._credit = 0.0  # seconds that probes may still lose
         self._last: Program | None = None
         self._streak = 0
+        self._held = _Rounds(0, 0, 0, 0.0)  # of the last program, not yet taken in
 
     def choose(self, options: Sequence[Program], requests: int) -> Program:
         if len(options) == 1:
             return options[0]
+        if self._held.rounds and not self._probe and self._best and self._best in options:
+            return self._best
         speeds = {program: self.tokens(program, requests) / self._seconds(program) for program in options}
         best = self._best = max(options, key=lambda p: speeds[p] * (_MARGIN if p == self._best else 1))
         # The seconds that trying each other program would lose. Even a close one may be tried only so often.
         losses = {p: _PROBE_ROUNDS * self._seconds(p) * max(1 - speeds[p] / speeds[best], 0.1) for p in options}
         del losses[best]
+        self._credit = min(self._credit, 2 * _PROBE_ROUNDS * max(map(self._seconds, options)))
         if not self._probe or self._probe[0] not in losses:
             probe = max(losses, key=lambda p: (self._rounds - self._own.get(p, (0, 0, 0))[2]) / losses[p])
             self._probe = [probe] * _PROBE_ROUNDS if self._credit >= losses[probe] else []
@@ -84,21 +97,30 @@ class Tuner:
 
     def observe(self, program: Program, requests: int, accepted: int, seconds: float) -> None:
         """Takes in a finished round: how many requests it served, the drafts they accepted, and its time."""
-        self._rounds += 1
-        self._weight *= _MEMORY
+        if self._last and self._held.rounds and program != self._last:
+            self._learn(self._last)
+        held = self._held
+        self._held = _Rounds(
+            held.rounds + 1, held.requests + requests, held.accepted + accepted, held.seconds + seconds
+        )
+        if self._held.seconds >= _HOLD or self._streak < 1 or program != self._last:
+            self._learn(program)
+
+    def _learn(self, program: Program) -> None:
+        (count, requests, accepted, seconds), self._held = self._held, _Rounds(0, 0, 0, 0.0)
+        self._rounds += count
+        self._weight *= _MEMORY**count
         if program.shape != PLAIN:
-            curve = self._curve(program, requests)
+            curve = self._curve(program, round(requests / count))
             before = np.interp(self.chance, _CHANCES, curve)
             mean = (before * self._weight + accepted) / (self._weight + requests)
             self.chance, self._weight = float(np.interp(mean, curve, _CHANCES)), self._weight + requests
         total, rounds = self._evidence(program)
         self._own[program] = (total + accepted, rounds + requests, self._rounds)
 
-        expected = self._seconds(program)
+        expected = count * self._seconds(program)
         self._streak, self._last = self._streak + 1 if program == self._last else 0, program
-        self._credit = min(
-            self._credit + _PROBE_SHARE * seconds, 2 * _PROBE_ROUNDS * max(map(self._seconds, self.costs))
-        )
+        self._credit += _PROBE_SHARE * seconds
         if self._streak == 0:
             # Only a drafter that catches up is this slow, and the probe that made it do so pays.
             self._credit -= max(seconds - 2 * expected, 0) if program.shape != PLAIN else 0

@@ -1,0 +1,96 @@
+"""Two real processes on loopback, as one mesh."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from tests.support import QWEN, draft_path, expected
+
+pytestmark = pytest.mark.slow
+
+DRAFT = draft_path("dspark-deepspec")
+FLAGS = [
+    *("--model-path", QWEN, "--speculative-draft-model-path", DRAFT, "--speculative-num-steps", "7"),
+    *("--max-running-requests", "2", "--chunked-prefill-size", "32", "--port", "0", "--disable-logit-features"),
+]
+LONG = {"temperature": 0, "max_new_tokens": 2000, "ignore_eos": True}
+
+
+@contextlib.contextmanager
+def hosts(folder, devices, *flags):
+    """Yields both processes. `flags` holds a list for each."""
+    with socket.create_server(("127.0.0.1", 0)) as spare:
+        mesh = ["--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{spare.getsockname()[1]}"]
+    with contextlib.ExitStack() as stack:
+        processes = []
+        for rank, own in enumerate(flags):
+            command = [sys.executable, "-m", "specjax.serve", *FLAGS, *mesh, "--node-rank", str(rank), *own]
+            env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            log = stack.enter_context((folder / f"{rank}.log").open("w"))
+            process = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log))
+            stack.callback(process.kill)
+            processes.append(process)
+        yield processes
+
+
+def url_of(process, folder):
+    # The CPU's collectives greet each other on stdout first.
+    url = next(filter(None, (re.search(r"http://\S+:\d+", line.decode()) for line in process.stdout)), None)
+    assert url, [log.read_text() for log in folder.glob("*.log")]
+    return url[0]
+
+
+def events(url, ids, params):
+    body = {"input_ids": ids, "sampling_params": params, "stream": True}
+    with httpx.stream("POST", f"{url}/generate", json=body, timeout=120) as response:
+        yield from (json.loads(line[6:]) for line in response.iter_lines() if line.startswith("data: {"))
+
+
+def check_concurrent_streams(url):
+    cases = expected(DRAFT)["cases"][:6]
+    with ThreadPoolExecutor(6) as pool:
+        params = {"temperature": 0, "max_new_tokens": 96}
+        streams = list(pool.map(lambda case: list(events(url, case["prompt_ids"], params)), cases))
+    for case, stream in zip(cases, streams, strict=True):
+        assert len(stream) > 1 and stream[-1]["output_ids"] == case["output_ids"]
+        assert stream[-1]["meta_info"]["spec_verify_ct"] == len(case["rounds"])
+
+
+@pytest.mark.parametrize("victim, devices, sizes", [(1, 1, ["--tp", "2"]), (0, 2, ["--tp", "2", "--dp", "2"])])
+def test_two_hosts_serve_and_die_together(victim, devices, sizes, tmp_path):
+    with hosts(tmp_path, devices, sizes, sizes) as processes:
+        url, prompt = url_of(processes[0], tmp_path), expected(DRAFT)["cases"][0]["prompt_ids"]
+        with contextlib.closing(events(url, prompt, LONG)) as aborted:
+            next(aborted)
+            check_concurrent_streams(url)
+        check_concurrent_streams(url)
+
+        stream = events(url, prompt, LONG)
+        next(stream)
+        processes[victim].kill()
+        if victim:
+            assert "error" in list(stream)[-1]
+        assert processes[1 - victim].wait(60) != 0
+
+
+def test_hosts_stop_together_when_asked(tmp_path):
+    with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2"]) as processes:
+        url_of(processes[0], tmp_path)
+        processes[0].send_signal(signal.SIGTERM)
+        assert processes[1].wait(120) == 0
+        assert processes[0].wait(120) in (0, 128 + signal.SIGTERM, -signal.SIGTERM)
+
+
+def test_hosts_that_were_started_differently_say_so(tmp_path):
+    with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2", "--page-size", "8"]) as processes:
+        assert all(process.wait(180) != 0 for process in processes)
+    assert "--page-size is 8 here, but None on host 0" in (tmp_path / "1.log").read_text()
