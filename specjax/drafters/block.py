@@ -148,6 +148,12 @@ class BlockDrafter(Drafter):
             tree = self._with_confidence(tree, hidden)
         return tree, state
 
+    def odds(self, hidden: Float[Array, "*T hidden"], previous: Int[Array, "*T"]) -> Float[Array, "*T"]:
+        """The confidence head's logits, before calibration. `previous` is the token before each draft."""
+        if self.layout.confidence_with_markov:
+            hidden = jnp.concatenate([hidden, self.markov.embed(previous)], -1)
+        return self.confidence(hidden, dtype=jnp.float32)[..., 0]
+
     def _block(self, cache: KVCache, context: Context) -> Float[Array, "B drafts hidden"]:
         """The hidden row of each draft. All slots run, as each sees the others."""
         slots = self.layout.drafts + (not self.layout.from_root)
@@ -182,9 +188,6 @@ class BlockDrafter(Drafter):
 
     def _with_confidence(self, chain: Tree, hidden: Float[Array, "B S hidden"]) -> Tree:
         """Scores a chain by the confidence head, which sees the tokens before a draft but not the draft."""
-        if self.layout.confidence_with_markov:
-            hidden = jnp.concatenate([hidden, self.markov.embed(chain.tokens[:, :-1])], -1)
-        steps = hidden.shape[1]
-        odds = self.confidence(hidden, dtype=jnp.float32)[..., 0]
-        odds /= jnp.asarray(self.layout.confidence_temperatures[:steps] or 1.0)
+        temperatures = self.layout.confidence_temperatures[: hidden.shape[1]]
+        odds = self.odds(hidden, chain.tokens[:, :-1]) / jnp.asarray(temperatures or 1.0)
         return Tree.chain(chain.tokens[:, 0], chain.tokens[:, 1:], jax.nn.log_sigmoid(odds), chain.logits)

@@ -102,7 +102,7 @@ class Eagle(Drafter):
 
     def observe(self, state: EagleState, run: Run) -> EagleState:
         view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
-        features = self._reduce(run.features)
+        features = self.reduce(run.features)
         last = jnp.take_along_axis(features, run.counts[:, None, None] - 1, 1, mode="clip")
         before = self._feature_before(state, run.page_table, run.starts)
         before = jnp.where(run.continues[:, None, None], jnp.roll(last, 1, 0), before)
@@ -142,18 +142,29 @@ class Eagle(Drafter):
         """One causal pass over the root and a mask row for each further draft."""
         is_root = jnp.arange(shape.steps) == 0
         tokens = jnp.where(is_root, context.root[:, None], self.layout.mask_token or 0)
-        features = jnp.where(is_root[:, None], feature, self._reduce(self.mask_hidden[...]))
+        features = jnp.where(is_root[:, None], feature, self.reduce(self.mask_hidden[...]))
         view = View.causal(context.page_table, context.lengths, None, shape.steps)
         _, logits = self._read(self._forward(tokens, features, view, state.cache), view)
         return from_positions(context, shape, logits, self.ids)
 
-    def _reduce(self, taps: Float[Array, "*T features"]) -> Float[Array, "*T hidden"]:
+    def reduce(self, taps: Float[Array, "*T features"]) -> Float[Array, "*T hidden"]:
+        """The target's tapped streams as one feature."""
         if self.tap_norms:
             parts = jnp.split(taps, len(self.tap_norms), -1)
             taps = jnp.concatenate([norm(part) for norm, part in zip(self.tap_norms, parts, strict=True)], -1)
         if self.fc_norm is not None:
             taps = self.fc_norm(taps)
         return self.fc(taps) if self.layout.third and self.fc is not None else taps
+
+    def inputs(
+        self, tokens: Int[Array, "*T"], features: Float[Array, "*T hidden"]
+    ) -> tuple[Float[Array, "*T hidden"], Float[Array, "*T inputs"]]:
+        """The first layer's residual stream, and what its attention reads."""
+        if not self.layout.third:
+            mixed = self.fc(jnp.concatenate([self.embed(tokens), features], -1))
+            return mixed, mixed
+        embedded, normed = self.pair_norms[0](self.embed(tokens)), self.pair_norms[1](features)
+        return normed if self.layout.norm_before_residual else features, jnp.concatenate([embedded, normed], -1)
 
     def _feature_before(
         self, state: EagleState, page_table: Int[Array, "B W"], positions: Int[Array, "B"]
@@ -169,12 +180,8 @@ class Eagle(Drafter):
         cache: KVCache,
         scratch: Scratch | None = None,
     ) -> Pass:
-        embedded, x, view = self.embed(view.pack(tokens)), view.pack(features), view._replace(first=1)
-        if not self.layout.third:
-            return self.stack(self.fc(jnp.concatenate([embedded, x], -1)), view, cache, scratch)
-        embedded, normed = self.pair_norms[0](embedded), self.pair_norms[1](x)
-        residual = normed if self.layout.norm_before_residual else x
-        return self.stack(residual, view, cache, scratch, attended=jnp.concatenate([embedded, normed], -1))
+        residual, attended = self.inputs(view.pack(tokens), view.pack(features))
+        return self.stack(residual, view._replace(first=1), cache, scratch, attended)
 
     def _read(self, done: Pass, view: View) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q Vd"]]:
         """The features that the rows hand to their children, and their logits."""

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.accept import top_k
+from kernels_pallas.accept import largest
 from specjax.drafters.picture import Picture, draw
 
 if TYPE_CHECKING:
@@ -76,7 +76,7 @@ class Tree(NamedTuple):
         """
         spare = [(0, 0), (0, max(nodes - 1 - tokens.shape[1], 0))]
         # Ties go to the lower index, and so to the parent.
-        scores, kept = top_k(jnp.pad(scores, spare, constant_values=-jnp.inf), nodes - 1)
+        scores, kept = largest(jnp.pad(scores, spare, constant_values=-jnp.inf), nodes - 1)
         tokens, parents = (jnp.take_along_axis(jnp.pad(x, spare), kept, 1) for x in (tokens, parents))
         parents = ((parents[..., None] == kept[:, None]) * jnp.arange(1, nodes)).sum(-1)
         exists = jnp.isfinite(scores)

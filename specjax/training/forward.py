@@ -15,10 +15,12 @@ from jaxtyping import Array, Float, Int
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.eagle import Eagle
 from specjax.models.decoder import FINAL, Decoder
-from specjax.models.layers import Block, Embedding, RMSNorm
+from specjax.models.layers import Block
+from specjax.models.linear import Embedding, RMSNorm
 from specjax.models.rope import Rope
 from specjax.models.view import View
 from specjax.training.attention import KV, attend, attend_causally
+from specjax.training.placement import by_rows
 from specjax.training.rows import Rows
 
 # Keeps the weights' products for the backward pass, and recomputes attention and all that is elementwise.
@@ -44,12 +46,12 @@ def read(target: Decoder, rows: Rows, taps: Sequence[int]) -> Features:
 
 @jax.jit
 def _embed(embed: Embedding, tokens: Int[Array, "B T"]) -> Float[Array, "B T hidden"]:
-    return embed(tokens)
+    return by_rows(lambda embed, tokens: embed(tokens))(embed, tokens)
 
 
 @functools.partial(jax.jit, static_argnames="rope")
 def _target_layer(block: Block, rope: Rope, x: Array, positions: Int[Array, "B T"]) -> Float[Array, "B T hidden"]:
-    return _causal_layer(block, rope, x, x, positions, 0)[0]
+    return by_rows(lambda block, x, at: _causal_layer(block, rope, x, x, at, 0)[0])(block, x, positions)
 
 
 @functools.partial(jax.jit, static_argnames="taps")
@@ -80,13 +82,9 @@ def _chains(drafter: Eagle, rows: Rows, taps: Array, anchors: Array, steps: int)
     """EAGLE-3's training-time test: each step reads the true token, and the drafter's own feature from the last."""
     blocks, rope, layout = list(drafter.stack.blocks), drafter.stack.config.rope, drafter.layout
 
-    def inputs(tokens: Array, features: Array) -> tuple[Array, Array]:
-        embedded, normed = drafter.pair_norms[0](drafter.embed(tokens)), drafter.pair_norms[1](features)
-        return normed if layout.norm_before_residual else features, jnp.concatenate([embedded, normed], -1)
-
     # As in serving, a row joins a token with the feature before it, so a conversation's first row is never seen.
-    before = jnp.roll(drafter._reduce(taps), 1, 1)
-    (x, attended), context = inputs(rows.tokens, before), []
+    before = jnp.roll(drafter.reduce(taps), 1, 1)
+    (x, attended), context = drafter.inputs(rows.tokens, before), []
     for block in blocks:  # only keys are kept, so the compiler drops the last layer's attention and MLP
         x, kv = _causal_layer(block, rope, x, attended, rows.positions, 1)
         attended = x
@@ -94,7 +92,7 @@ def _chains(drafter: Eagle, rows: Rows, taps: Array, anchors: Array, steps: int)
     roots = at(rows.positions, anchors)[..., None]
 
     def step(carry: tuple[Array, list[KV]], depth: Array) -> tuple[tuple[Array, list[KV]], Array]:
-        (x, attended), chains = inputs(at(rows.tokens, anchors[..., None] + depth), carry[0]), []
+        (x, attended), chains = drafter.inputs(at(rows.tokens, anchors[..., None] + depth), carry[0]), []
         distance = depth - jnp.arange(steps)[None]
         for block, seen, chain in zip(blocks, context, carry[1], strict=True):
             q, kv = _project(block, rope, attended, block.input_norm, roots + depth)

@@ -16,6 +16,7 @@ from specjax import loading
 from specjax.drafters.block_layouts import CALIBRATION
 from specjax.errors import ConfigError
 from specjax.models.hub import model_folder, read_json
+from specjax.models.sharding import make_mesh
 from specjax.models.weights import Checkpoint
 from specjax.settings import Settings
 from specjax.training import blueprint as blueprints
@@ -24,6 +25,7 @@ from specjax.training.blueprint import EMBEDDING, HEAD
 from specjax.training.files import digest, fingerprint, write_json
 from specjax.training.folder import RunFolder, claim
 from specjax.training.held_out import calibrate, replay
+from specjax.training.placement import devices
 from specjax.training.rows import Packed
 from specjax.training.settings import TrainSettings
 from specjax.training.step import Trainer, TrainState
@@ -38,6 +40,7 @@ def train(settings: TrainSettings) -> None:
     config, tokenizer = loading.target_config(serving), loading.load_tokenizer(serving)
     if settings.max_length > config.context_length:
         raise ConfigError(f"max_length {settings.max_length} is above the model's {config.context_length}")
+    make_mesh(dp=settings.dp_size, tp=settings.tp_size)  # fails now if devices are missing
     prompts, held_prompts = split_prompts(settings, tokenizer, config.vocab_size)
     if settings.draft_model_path:
         blueprint, tensors = blueprints.published(settings, config)
@@ -65,7 +68,6 @@ def train(settings: TrainSettings) -> None:
             tensors = blueprints.first_tensors(blueprint, own, counts, settings.seed)
             if blueprint.method != "EAGLE3":  # DeepSpec's layout stores copies
                 borrowed = {name: own[name] for name in (EMBEDDING, HEAD)}
-        trainer = Trainer(settings, blueprint, loading.load_pair(serving).target, tensors)
         packed, held = (Packed(part, settings.max_length, settings.seed) for part in (training, held_out))
         if not len(packed) or not len(held):
             raise ConfigError("the target ends its answers after one token, so there is nothing to draft")
@@ -76,8 +78,10 @@ def train(settings: TrainSettings) -> None:
             sum(len(tokens) - prompt for tokens, prompt in training),
             settings.steps * settings.batch_size / len(packed),
         )
-        state = _run_steps(trainer, trainer.start(tensors), folder, packed, held)
-        _finish(trainer, state, folder, held, tensors | borrowed)
+        with devices(settings.dp_size, settings.tp_size):
+            trainer = Trainer(settings, blueprint, loading.load_pair(serving).target, tensors)
+            state = _run_steps(trainer, trainer.start(tensors), folder, packed, held)
+            _finish(trainer, state, folder, held, tensors | borrowed)
 
 
 def _mask_token(tokenizer: Any) -> int:

@@ -48,11 +48,7 @@ def confidence_odds(
     drafter: Eagle | BlockDrafter, hidden: Float[Array, "B A S hidden"], previous: Int[Array, "B A S"]
 ) -> Float[Array, "B A S"] | None:
     """The confidence head's logits before calibration, if there is such a head."""
-    if isinstance(drafter, Eagle) or drafter.confidence is None:
-        return None
-    if drafter.layout.confidence_with_markov:
-        hidden = jnp.concatenate([hidden, drafter.markov.embed(previous)], -1)
-    return drafter.confidence(hidden, dtype=jnp.float32)[..., 0]
+    return None if isinstance(drafter, Eagle) or drafter.confidence is None else drafter.odds(hidden, previous)
 
 
 def losses(

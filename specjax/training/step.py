@@ -14,9 +14,10 @@ from specjax.drafters.eagle import Eagle
 from specjax.drafters.head import Head
 from specjax.models.decoder import Decoder
 from specjax.training.attention import blocks_of, unblocked
-from specjax.training.blueprint import Blueprint, Tensors
+from specjax.training.blueprint import Blueprint
 from specjax.training.forward import Features, at, draft_hidden, read
 from specjax.training.losses import RECIPES, confidence_odds, draft_logits, losses
+from specjax.training.placement import by_rows, from_host, in_place
 from specjax.training.rows import Rows
 from specjax.training.settings import TrainSettings
 
@@ -38,8 +39,11 @@ class Frozen(NamedTuple):
     index: Int[Array, "V"]  # each target id's place in that vocabulary, or -1
 
 
+Model = tuple[Params, Frozen]
+
+
 class Trainer:
-    """The compiled programs of one run."""
+    """The compiled programs of one run. Make and use it under the run's mesh."""
 
     def __init__(self, settings: TrainSettings, blueprint: Blueprint, target: Decoder, tensors: Mapping[str, Any]):
         self.settings, self.blueprint, self.recipe = settings, blueprint, RECIPES[blueprint.method]
@@ -49,23 +53,27 @@ class Trainer:
         adam = optax.adamw(self.schedule, b1=0.9, b2=0.95, weight_decay=0)
         self.optimizer = optax.chain(optax.clip_by_global_norm(settings.max_gradient_norm), adam)
 
-        weights = Tensors({n: x for n, x in tensors.items() if not blueprint.trains(n)}, target.stack.dtype)
         vocab, teacher = target.config.vocab_size, Head(target.head)
         index = ids = np.arange(vocab)
         if "d2t" in tensors:
             ids, index = np.arange(len(tensors["d2t"])) + tensors["d2t"], np.full(vocab, -1)
             teacher, index[ids] = teacher.restrict(jnp.asarray(ids)), np.arange(len(ids))
-        frozen = {name: weights.take(name) for name in weights.shapes if name != "t2d"}
-        self.frozen = Frozen(target, frozen, teacher, jnp.asarray(index))
+        frozen = {
+            name: x.astype(target.stack.dtype)
+            for name, x in tensors.items()
+            if x.ndim == 2 and not blueprint.trains(name)
+        }
+        frozen |= {"d2t": tensors["d2t"]} if "d2t" in tensors else {}
+        self.frozen = Frozen(target, jax.tree.map(from_host, frozen), teacher, from_host(index))
 
         self._accumulate = jax.jit(self._add_gradient, donate_argnames="total")
         self._update = jax.jit(self._apply, donate_argnames="state")
-        self._guess = jax.jit(self._draft_greedily)
-        self._zeros = jax.jit(lambda params: (jnp.zeros(()), jax.tree.map(jnp.zeros_like, params)))
+        self._guess = jax.jit(by_rows(self._draft_greedily))
+        self._zeros = jax.jit(lambda params: in_place((jnp.zeros(()), jax.tree.map(jnp.zeros_like, params))))
 
     def start(self, tensors: Mapping[str, Any]) -> TrainState:
-        params = {name: jax.device_put(x) for name, x in tensors.items() if self.blueprint.trains(name)}
-        return TrainState(params, jax.jit(self.optimizer.init)(params))
+        params = {name: from_host(x) for name, x in tensors.items() if self.blueprint.trains(name)}
+        return TrainState(params, jax.jit(lambda params: in_place(self.optimizer.init(params)))(params))
 
     def gradient(self, params: Params, rows: Rows, anchors: Int[np.ndarray, "B A"]) -> tuple[Float[Array, ""], Params]:
         """The weighted mean loss of a whole batch and its gradient, however many rows run at once."""
@@ -74,7 +82,7 @@ class Trainer:
         weights, total = (weights / weights.sum()).astype(np.float32), self._zeros(params)
         for first in range(0, len(anchors), size := self.settings.rows_at_once):
             part = jax.tree.map(lambda x, first=first: x[first : first + size], (rows, anchors, weights))
-            total = self._accumulate(total, params, self.frozen, self.features(part[0]), *part)
+            total = self._accumulate(total, (params, self.frozen), self.features(part[0]), *part)
         return total
 
     def step(
@@ -93,19 +101,21 @@ class Trainer:
 
         EAGLE-3 goes on from the true tokens, so its drafts are those of serving up to the first wrong one.
         """
-        return jax.device_get(self._guess(params, self.frozen, features.taps, rows, anchors))
+        return jax.device_get(self._guess((params, self.frozen), features.taps, rows, anchors))
 
-    def _add_gradient(
+    def _add_gradient(self, total: tuple[Array, Params], model: Model, *rows: Any) -> tuple[Array, Params]:
+        return in_place(jax.tree.map(jnp.add, total, by_rows(self._differentiate, summed=True)(model, *rows)))
+
+    def _differentiate(
         self,
-        total: tuple[Array, Params],
-        params: Params,
-        frozen: Frozen,
+        model: Model,
         features: Features,
         rows: Rows,
         anchors: Int[Array, "B A"],
         weights: Float[Array, "B A S"],
     ) -> tuple[Array, Params]:
         """The heads' gradient is taken a block of anchors at a time, so no logits wait for the backward pass."""
+        params, frozen = model
         heads = {name: x for name, x in params.items() if name.startswith(_HEADS)}
         body = {name: x for name, x in params.items() if name not in heads}
         steps = self.blueprint.drafts
@@ -128,15 +138,16 @@ class Trainer:
         hidden, backward = jax.vjp(hidden_of, body)
         places = anchors[..., None] + jnp.arange(steps)
         blocks = blocks_of((hidden, places, weights), MAX_LOGITS // (steps * frozen.teacher.size))
-        (loss, of_heads), of_hidden = jax.lax.scan(block, (total[0], {name: total[1][name] for name in heads}), blocks)
+        (loss, of_heads), of_hidden = jax.lax.scan(block, (jnp.zeros(()), jax.tree.map(jnp.zeros_like, heads)), blocks)
         (of_body,) = backward(unblocked(of_hidden, anchors.shape[1]))
-        return loss, of_heads | {name: total[1][name] + x for name, x in of_body.items()}
+        return loss, of_heads | of_body
 
     def _apply(self, state: TrainState, gradient: Params) -> tuple[TrainState, Array]:
         updates, optimizer = self.optimizer.update(gradient, state.optimizer, state.params)
-        return TrainState(optax.apply_updates(state.params, updates), optimizer), optax.tree.norm(gradient)
+        return in_place(TrainState(optax.apply_updates(state.params, updates), optimizer)), optax.tree.norm(gradient)
 
-    def _draft_greedily(self, params: Params, frozen: Frozen, taps: Array, rows: Rows, anchors: Array) -> Any:
+    def _draft_greedily(self, model: Model, taps: Array, rows: Rows, anchors: Array) -> Any:
+        params, frozen = model
         rounded = jax.tree.map(functools.partial(jax.lax.reduce_precision, exponent_bits=8, mantissa_bits=7), params)
         drafter = self.blueprint.build(frozen.tensors | rounded, frozen.target)
         hidden = draft_hidden(drafter, rows, taps, anchors, self.blueprint.drafts)
