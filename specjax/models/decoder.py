@@ -61,6 +61,7 @@ class Stack(nnx.Module):
     ) -> Pass:
         """Runs the layers. The first one's attention reads `attended` in place of `x`, if given."""
         rope = self.config.rope.table(view.pack(view.positions))
+        x, attended = jax.tree.map(whole, (x, attended))
         streams, kvs = [x], []
         for layer, block in enumerate(self.blocks):
             source = x if layer or attended is None else attended

@@ -61,7 +61,10 @@ def constrain(array: Array, where: PartitionSpec) -> Array:
 
 
 def whole(array: Array) -> Array:
-    """On every device of a rank. Unless told so, the compiler spreads a neighbour's split to it and far beyond."""
+    """On every device of a rank. Unless told so, the compiler spreads a neighbour's split to it and far beyond.
+
+    With several ranks, XLA also aborts on a gather along a split axis.
+    """
     return jax.lax.with_sharding_constraint(array, PartitionSpec()) if mesh.size(TP) > 1 else array
 
 
