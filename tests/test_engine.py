@@ -24,6 +24,7 @@ PROMPTS = (
     + [text[: 24 + i] for i, text in enumerate(map(list.__add__, prompts_of(QWEN), outputs_of(QWEN)))][:8]
 )
 COMMON = {"dtype": "float32", "context_length": CONTEXT, "max_running_requests": 4, "chunked_prefill_size": 16}
+COMMON["disable_logit_features"] = True  # see test_steering.py
 TREE = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}
 
 
@@ -59,8 +60,8 @@ def figures(reply):
 
 def assert_idle(engine):
     engine.generate([1], {"max_new_tokens": 0})  # answered only once all that came before it has been handled
-    (live,) = engine.info()["internal_states"]
-    assert (live["free_pages"], live["running_requests"], live["waiting_requests"]) == (live["total_pages"], 0, 0)
+    stats = engine.stats()
+    assert (stats.used_pages, stats.running_requests, stats.waiting_requests) == (0, 0, 0)
 
 
 @pytest.fixture(scope="module")
@@ -323,10 +324,13 @@ def test_a_failing_callback_ends_only_its_request(plain, texts):
         ("a", {"max_new_tokens": True}, "max_new_tokens must be"),
         ("a", {"stop": [""]}, "stop must be"),
         ("a", {"stop_token_ids": [768], "max_new_tokens": 1}, "stop_token_ids holds"),
-        ("a", {"frequency_penalty": 0.5}, "frequency_penalty is not supported"),
+        ("a", {"frequency_penalty": 0.5}, "frequency_penalty is refused, as the engine has disable_logit_features"),
+        ("a", {"stop_regex": "a"}, "stop_regex is not supported"),
+        ("a " * 10**6, {}, "the prompt exceeds the limit of 128"),
         ("a", {"max_tokens": 5}, "unknown sampling parameter 'max_tokens'"),
         (["a", "b"], [{}], "2 prompts but 1"),
     ],
+    ids=lambda value: str(value)[:30],
 )
 def test_a_bad_request_is_refused_by_name(prompt, params, message, plain):
     with pytest.raises(RequestError, match=message):
@@ -369,6 +373,7 @@ def test_a_second_start_traces_nothing_unless_the_stored_trace_is_damaged(tmp_pa
     monkeypatch.setattr("specjax.engine.traces.helpers", lambda: 0)
     save_model(tmp_path / "model", num_hidden_layers=1)
     settings = {"tokenizer_path": LLAMA, "max_running_requests": 1, "chunked_prefill_size": 8}
+    settings |= {"disable_logit_features": True, "disable_radix_cache": True}
 
     def start(**more):
         traced.clear()

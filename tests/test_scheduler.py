@@ -1,105 +1,304 @@
-"""The host's loop over a make-believe device that keeps tokens in pages, and so notices a page that is shared."""
+"""The host's loop over a make-believe device that keeps tokens in pages, and so notices a page that is misused.
 
+Hazards 21, 23, 24, 34 and 35, and the counters. Nothing is compiled.
+"""
+
+import logging
 import random
+import threading
+import types
 
 import numpy as np
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from specjax import SamplingParams, Shape
+from specjax import EngineError, SamplingParams, Shape
 from specjax.engine.core import Core
+from specjax.engine.logprobs import LogprobLists
 from specjax.engine.plan import Plan, Program
-from specjax.engine.request import Request
+from specjax.engine.programs import Result
+from specjax.engine.request import Request, extend
+from specjax.engine.worker import Worker
+from specjax.errors import QueueFullError
 from specjax.models.cache import Pool
+from specjax.settings import Settings
+from specjax.step.state import FAILED
+from specjax.step.steering import Logprobs
 
-SLOTS, STOP = 3, 0
+SLOTS, STOP, NAN = 3, 0, 99  # a token that spoils its whole page
 
 
 def next_token(text):
-    return hash(tuple(text)) % 23
+    return FAILED if NAN in text else hash(tuple(text)) % 23 if len(text) < 30 else 1
+
+
+def logprob(text):
+    return float("nan") if NAN in text else -float(hash(tuple(text)) % 1000)
 
 
 class Device:
-    """Runs each step as it is launched, from what its pages hold."""
+    """Runs each step as it is launched, from what its pages hold and the tables that it has been told of."""
 
     def __init__(self, plan):
-        self.plan, self.costs = plan, dict.fromkeys(plan.decodes, 1.0)
-        self.pages, self.roots, self.luck = np.full((plan.pool.pages, plan.pool.page_size), -1), {}, random.Random(0)
+        self.plan, self.costs, self.device = plan, dict.fromkeys(plan.decodes + plan.steered, 1.0), self
+        self.pages = np.full((plan.ranks, plan.pool.pages, plan.pool.page_size), -1)
+        self.roots, self.tables, self.luck, self.read = {}, {}, random.Random(0), 0
+
+    def table(self, seat):
+        self.tables[seat] = self.tables.get(seat, [])[: seat.described] + seat.pages[seat.described :]
+        seat.described = len(seat.pages)
+        return self.tables[seat]
 
     def feed(self, seat, position, token):
-        self.pages[seat.pages[position // self.plan.pool.page_size], position % self.plan.pool.page_size] = token
+        index, offset = divmod(position, self.plan.pool.page_size)
+        assert index >= len(seat.chain), "a cached page must not be written"
+        page = self.pages[seat.rank, self.table(seat)[index]]
+        page[slice(None) if token == NAN else offset] = token
+
+    def text(self, seat, length):
+        return self.pages[seat.rank, self.table(seat)].reshape(-1)[:length].tolist()
 
     def emit(self, seat, length):
-        token = next_token(self.pages[seat.pages].reshape(-1)[:length].tolist())
-        self.roots[seat.slot] = None if token == STOP or length + 1 >= seat.request.limit else (length, token)
+        token = next_token(self.text(seat, length))
+        ended = token in (STOP, FAILED) or length + 1 >= seat.request.limit
+        self.roots[seat.rank, seat.slot] = None if ended else (length, token)
         return token
 
-    def prefill(self, tiles):
-        assert len(tiles) <= self.plan.prefills[-1] and sum(len(tile.tokens) for tile in tiles) <= self.plan.chunk
-        rows = []
-        for seat, start, tokens, final in tiles:
-            for position, token in enumerate(tokens, start):
-                self.feed(seat, position, token)
-            rows.append([1, self.emit(seat, start + len(tokens))] if final else [0, 0])
-        return np.array(rows)
+    def recall(self, seats):
+        assert all(self.text(seat, seat.read) == seat.tokens[: seat.read] for seat in seats)
+
+    def prefill(self, size, tiles, scoring):
+        rows, values = np.zeros((self.plan.ranks * size, 4), int), np.zeros((self.plan.ranks * size, self.plan.tile, 2))
+        assert sum(len(tile.tokens) for tile in tiles.values()) <= self.plan.chunk * self.plan.ranks
+        for row, (seat, start, tokens, final) in tiles.items():
+            assert row // size == seat.rank and (scoring or not seat.scoring)
+            self.read, end = self.read + len(tokens), start + len(tokens)
+            for column, token in enumerate(tokens):
+                self.feed(seat, start + column, token)
+                values[row, column] = logprob(self.text(seat, start + column + 1))
+            if final and seat.request.steered:
+                self.roots[seat.rank, seat.slot] = (end, seat.tokens[end])
+            elif final:
+                rows[row] = 1, 0, 0, self.emit(seat, end)
+        return Result(rows, Logprobs(values, values[..., :1]) if scoring else None)
 
     def decode(self, program, seats):
-        rows = np.zeros((program.batch, program.shape.steps + 2), int)
-        for row, seat in zip(rows, seats, strict=False):
-            for _ in range(self.luck.randint(1, program.shape.steps + 1)):
-                if root := self.roots[seat.slot]:
+        longest = program.shape.steps + 1
+        rows = np.zeros((self.plan.ranks * program.batch, 3 + longest), int)
+        values = np.zeros((len(rows), longest, 2))
+        for row, seat in seats.items():
+            assert program.steered or not seat.request.steered
+            has_tree = seat.drafted or not program.steered or longest == 1
+            for column in range(self.luck.randint(1, longest) if has_tree else not seat.proven and not seat.flights):
+                if root := self.roots[seat.rank, seat.slot]:
                     self.feed(seat, *root)
-                    row[0] += 1
-                    row[row[0]] = self.emit(seat, root[0] + 1)
-        return rows
+                    rows[row, :3], rows[row, 3 + column] = (column + 1, column, longest), self.emit(seat, root[0] + 1)
+                    values[row, column] = logprob(self.text(seat, root[0] + 1))
+        return Result(rows, Logprobs(values, values[..., :1]) if program.steered else None)
+
+    steer = decode
+
+    def release(self):
+        self.pages = None
+
+
+def make_core(page_size=4, steps=3, tokens=24, ranks=1, caching=True):
+    pool, shape = Pool(SLOTS, tokens, tokens // page_size, page_size), Shape.chain(steps)
+    fast, steered = (Program(SLOTS, shape, SLOTS * shape.nodes, steered) for steered in (False, True))
+    return Core(Device(Plan(pool, 7, 4, (2,), (fast,), False, "", ranks, caching, (steered,), 1)))
+
+
+def make_request(prompt, new, start=None, parts=None):
+    params = SamplingParams() if start is None else SamplingParams(return_logprob=True, logprob_start_len=start)
+    request = Request(
+        "", prompt, params, len(prompt) + new, 0, [STOP], on_reply=([] if parts is None else parts).append
+    )
+    request.logprobs = None if start is None else LogprobLists(params, prompt, str)
+    return request
+
+
+def finish(core, *requests):
+    for request in requests:
+        core.add(request)
+    while core.busy:
+        core.step()
 
 
 class Serving(RuleBasedStateMachine):
-    @initialize(page_size=st.sampled_from([1, 3, 8]), steps=st.integers(0, 5))
-    def start(self, page_size, steps):
-        pool = Pool(SLOTS, 24, 24 // page_size, page_size)
-        self.core = Core(Device(Plan(pool, 7, 4, (2,), (Program.whole(SLOTS, Shape.chain(steps)),), False, "")))
-        self.streamed = {}
+    """The pool holds one longest request, so arrivals force preemption and eviction."""
 
-    @rule(prompt=st.lists(st.integers(1, 9), min_size=1, max_size=10), new=st.integers(0, 14))
-    def arrive(self, prompt, new):
-        parts = []
-        request = Request("", prompt, SamplingParams(), len(prompt) + new, 0, [STOP], on_reply=parts.append)
+    @initialize(
+        page_size=st.sampled_from([1, 3, 8]),
+        steps=st.integers(0, 5),
+        ranks=st.sampled_from([1, 1, 2]),
+        caching=st.sampled_from([True, True, True, False]),
+    )
+    def start(self, page_size, steps, ranks, caching):
+        self.core, self.streamed = make_core(page_size, steps, 24, ranks, caching), {}
+
+    @rule(
+        like=st.integers(0, 5),
+        shared=st.integers(0, 20),
+        own=st.lists(st.sampled_from([*range(1, 10), NAN]), min_size=1, max_size=3),
+        new=st.integers(0, 20),
+        start=st.none() | st.integers(-1, 9),
+    )
+    def arrive(self, like, shared, own, new, start):
+        earlier = [request.prompt + request.output for request in self.streamed][like:] or [[1] * 20]
+        prompt, parts = [token or 1 for token in earlier[0][:shared]] + own, []
+        request = make_request(prompt, min(new, 24 - len(prompt)), start and min(start, len(prompt)), parts)
         self.streamed[request] = parts
         self.core.add(request)
 
     @rule(which=st.integers(0, 40))
     def abort(self, which):
         for request in list(self.streamed)[which : which + 1]:
-            self.core.abort(request, "")
+            self.core.abort(request, {"type": "abort"})
 
-    @rule(steps=st.integers(1, 4))
+    @rule(steps=st.integers(1, 6))
     def run(self, steps):
         for _ in range(steps):
             self.core.step()
 
+    @rule(rank=st.integers(0, 5))
+    def flush(self, rank):
+        for scheduler in self.core.ranks.schedulers[rank : rank + 1]:
+            scheduler.flush()
+
     @invariant()
-    def every_page_has_one_owner(self):
-        scheduler = self.core.scheduler
-        held = [page for seat in scheduler.seats.values() for page in seat.pages]
-        assert sorted(held + scheduler.free_pages) == list(range(scheduler.pool.pages))
+    def every_page_is_free_or_private_or_cached(self):
+        for scheduler in self.core.ranks.schedulers:
+            seats = scheduler.seats.values()
+            private = [page for seat in seats for page in seat.pages[len(seat.chain) :]]
+            held = [entry for seat in seats for entry in seat.chain]
+            cached = [entry.page for entry in (*set(held), *scheduler.cache.idle)]
+            assert sorted(private + cached + scheduler.free_pages) == list(range(scheduler.pool.pages))
+            assert all(entry.users == held.count(entry) for entry in (*held, *scheduler.cache.idle))
+            assert all(seat.pages[: len(seat.chain)] == [entry.page for entry in seat.chain] for seat in seats)
 
     def teardown(self):
         if not hasattr(self, "core"):
             return
-        for _ in range(40 * len(self.streamed) + 1):
+        for _ in range(80 * len(self.streamed) + 1):
             self.core.step()
-        assert not self.core.busy
-        self.every_page_has_one_owner()
+        assert not self.core.busy and not self.core.meter.stats().used_pages
+        self.every_page_is_free_or_private_or_cached()
+        assert self.core.meter.stats().generation_tokens == sum(len(request.output) for request in self.streamed)
         for request, parts in self.streamed.items():
-            text = list(request.prompt)
+            assert [bool(part["meta_info"]["finish_reason"]) for part in parts] == [False] * (len(parts) - 1) + [True]
+            reply, text = {"text": "", "output_ids": [], "meta_info": {}}, list(request.prompt)
+            for part in parts:
+                extend(reply, part)
+            if "status_code" in request.finish_reason or NAN in text:
+                assert NAN in text and not reply["output_ids"]
+                continue
             while len(text) < request.limit and text[-1] != STOP:
                 text.append(next_token(text))
-            wanted, output = text[len(request.prompt) :], [token for part in parts for token in part["output_ids"]]
-            assert output == (wanted[: len(output)] if request.finish_reason["type"] == "abort" else wanted)
-            assert [bool(part["meta_info"]["finish_reason"]) for part in parts] == [False] * (len(parts) - 1) + [True]
+            wanted, output = text[len(request.prompt) :], reply["output_ids"]
+            if request.finish_reason["type"] == "abort":
+                assert output == wanted[: len(output)]
+                continue
+            assert output == wanted
+            if request.logprobs:
+                meta, start = reply["meta_info"], request.params.logprob_start_len
+                scores = [[logprob(text[:at]) if at else None, text[at], None] for at in range(len(text))]
+                found = meta["input_token_logprobs"] + meta["output_token_logprobs"]
+                assert found == scores[len(request.prompt) if start < 0 else start :]
 
 
-TestServing = Serving.TestCase
-TestServing.settings = settings(max_examples=80, stateful_step_count=40, deadline=None, derandomize=True)
+TestHazards23And24 = Serving.TestCase
+TestHazards23And24.settings = settings(max_examples=100, stateful_step_count=40, deadline=None, derandomize=True)
+
+
+def test_the_least_recently_used_prefix_is_evicted_from_its_end():
+    core, (a, b, c) = make_core(), ([token] * 9 for token in (1, 2, 3))
+    requests = [make_request(prompt, 1) for prompt in (a, b, a, c, a, b)]
+    for request in requests:
+        finish(core, request)
+    assert [request.cached for request in requests] == [0, 0, 8, 0, 8, 4]
+
+
+def test_choices_of_a_long_prompt_read_it_once():
+    core, requests = make_core(tokens=120), [make_request([1] * 41, 4) for _ in range(3)]
+    finish(core, *requests)
+    assert ([request.cached for request in requests], core.runner.read) == ([0, 40, 40], 43)
+
+
+def test_hazard_20_pages_beside_a_nan_are_not_cached():
+    core, spoilt, sound = make_core(), make_request([1] * 7 + [NAN, 2], 2), make_request([1] * 7 + [3, 2], 2)
+    finish(core, spoilt)
+    finish(core, sound)
+    assert (spoilt.finish_reason["status_code"], sound.cached, sound.output[0]) == (500, 0, next_token(sound.prompt))
+
+
+def test_the_counters_add_up_to_the_replies(caplog):
+    core, parts = make_core(tokens=200), []
+    requests = [make_request([i + 1] * 33, 25, start, parts) for i, start in enumerate((None, -1, None))]
+    core.meter.log_line(0)
+    finish(core, *requests)
+    with caplog.at_level(logging.INFO):
+        core.meter.log_line(0)
+    stats, ends = core.meter.stats(), [part["meta_info"] for part in parts if part["meta_info"]["finish_reason"]]
+    keys = ("spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")
+    passes, offered, accepted = (sum(end[key] for end in ends) for key in keys)
+    assert (stats.verify_passes, stats.draft_tokens, stats.accepted_tokens) == (passes, offered, accepted)
+    runs = [part["meta_info"]["spec_accepted_drafts"] for part in parts]
+    assert stats.accepted_per_position == tuple(sum(run > depth for run in runs) for depth in range(3))
+    assert (stats.prompt_tokens, stats.generation_tokens, stats.verified_tokens) == (99, 75, offered)
+    assert stats.accept_length == pytest.approx(1 + accepted / passes, rel=0.3)
+    assert f"{1 + accepted / passes:.2f} tokens a pass" in caplog.text and "output tokens/s" in caplog.text
+
+
+@pytest.fixture
+def stuck():
+    """A worker whose decode steps block until `go` is set."""
+    made, go = [], threading.Event()
+
+    def make(**options):
+        core = make_core(tokens=200)
+        core.runner.decode = lambda *args: go.wait() and Device.decode(core.runner, *args)
+        worker, ended = Worker(core, Settings(model_path="none", **options)), threading.Semaphore(0)
+
+        def add(count, limited=True):
+            requests = [make_request([1] * 30, 5) for _ in range(count)]
+            for request in requests:
+                request.on_reply = lambda _, r=request: r.finish_reason and (worker.finished(r), ended.release())
+            worker.add(requests, limited)
+            return requests
+
+        made.append(worker)
+        return types.SimpleNamespace(worker=worker, add=add, go=go, ended=ended)
+
+    yield make
+    go.set()
+    made[0].close()
+
+
+def test_hazard_35_the_watchdog_fails_a_step_that_blocks(stuck):
+    rig = stuck(watchdog_timeout=0.2)
+    requests = rig.add(5)
+    assert all(rig.ended.acquire(timeout=60) for _ in requests)
+    assert "watchdog_timeout" in rig.worker.failure
+    assert all(request.finish_reason["message"] == rig.worker.failure for request in requests)
+    with pytest.raises(EngineError, match="watchdog_timeout"):
+        rig.add(1)
+    rig.worker.close()  # returns although the step has not
+    rig.go.set()
+    rig.worker._thread.join(60)
+    assert not rig.ended.acquire(blocking=False), "the step's late result must not end a request again"
+
+
+def test_a_full_queue_refuses_and_a_busy_engine_does_not_flush(stuck):
+    rig = stuck(max_queued_requests=2)
+    rig.add(SLOTS + 1)
+    with pytest.raises(QueueFullError, match="max_queued_requests"):
+        rig.add(2)
+    rig.add(1)
+    rig.add(1, limited=False)
+    assert not rig.worker.flush(0)
+    rig.go.set()
+    assert rig.worker.flush(60)
+    stats = rig.worker.core.meter.stats()
+    assert (stats.finished["length"], stats.free_pages) == (SLOTS + 3, stats.total_pages)

@@ -24,7 +24,7 @@ def stream(tokenizer, prompt, tokens, run, stops=()):
     text = TextStream(tokenizer.decode, prompt, stops, keep_stop=False)
     request = Request("", prompt, SamplingParams(), len(prompt) + len(tokens), 0, text=text, on_reply=parts.append)
     while not request.finish_reason:
-        request.commit(tokens[len(request.output) :][:run])
+        request.reply(request.take(tokens[len(request.output) :][:run]))
     return [part["text"] for part in parts], request
 
 

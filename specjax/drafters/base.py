@@ -31,6 +31,7 @@ class Run:
     slots: Int[Array, "B"]
     page_table: Int[Array, "B W"]
     prefill: bool = field(metadata={"static": True})
+    history: Int[Array, "B context"] | None = None  # each row's request, at least up to the row's end
 
     @property
     def continues(self) -> Bool[Array, "B"]:
@@ -103,6 +104,9 @@ class Drafter(nnx.Module):
     name: str = "NONE"
     taps: tuple[int, ...] = ()  # the target streams in `Run.features`; see `models.decoder.FINAL`
     has_logits: bool = False  # whether its chains carry `Tree.logits`, which rejection sampling needs
+    # Whether all that it knows of a page's tokens is stored under that page's number. A drafter with any other
+    # state would miss the tokens of a prefix hit, so the prefix cache is off for it.
+    state_in_pages: bool = False
 
     @property
     def ids(self) -> Int[Array, "Vd"] | None:

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.base import Candidates, Context, Drafter, Run
 from specjax.drafters.grow import Frontier, from_positions, grow
@@ -17,7 +17,16 @@ from specjax.models.view import View
 
 class StandaloneState(NamedTuple):
     cache: KVCache
-    watermarks: Int[Array, "slots"]  # how many of each request's tokens the cache holds
+    filled: Int[Array, "pages"]  # how many of each page's tokens the draft has read, which may be behind the target
+
+    def watermarks(self, page_table: Int[Array, "B W"]) -> Int[Array, "B"]:
+        """How many of each request's tokens the cache holds without a gap."""
+        size, filled, width = self.cache.page_size, self.filled[page_table], page_table.shape[1]
+        return jnp.where(filled < size, jnp.arange(width) * size + filled, width * size).min(1)
+
+    def pages(self, page_table: Int[Array, "B W"], positions: Int[Array, "B Q"], real: Bool[Array, "B Q"]) -> Array:
+        pages = jnp.take_along_axis(page_table, positions // self.cache.page_size, 1, mode="clip")
+        return jnp.where(real, pages, len(self.filled))
 
 
 class Standalone(Drafter):
@@ -26,7 +35,7 @@ class Standalone(Drafter):
     So the accepted tokens and the new root go in with one pass, and plain rounds cost nothing.
     """
 
-    has_logits = True
+    has_logits = state_in_pages = True
 
     def __init__(self, model: Decoder, target_vocab: int, mask_token: int | None = None):
         self.name = "STANDALONE" if mask_token is None else "PARD"
@@ -46,15 +55,30 @@ class Standalone(Drafter):
         return (Shape(5, 4, 16), Shape.chain(3), Shape.chain(1))
 
     def init(self, pool: Pool) -> StandaloneState:
-        return StandaloneState(self.stack.init(pool), jnp.zeros(pool.slots, jnp.int32))
+        return StandaloneState(self.stack.init(pool), jnp.zeros(pool.pages, jnp.int32))
 
     def observe(self, state: StandaloneState, run: Run) -> StandaloneState:
+        # A page that the request has just entered, if only with its next root, holds nothing of the draft's yet.
+        width = run.tokens.shape[1]
+        column, starts, counts = jnp.arange(width + 1), run.starts[:, None], run.counts[:, None]
+        entered = ((starts + column) % state.cache.page_size == 0) & (column <= counts) & (counts > 0)
+        entered &= (column > 0) | (starts == 0) | run.prefill
+        pages = state.pages(run.page_table, starts + column, entered)
+        state = state._replace(filled=state.filled.at[pages].set(0, mode="drop"))
         if not run.prefill:
             return state
-        view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
-        cache = self.stack(self.embed(view.pack(run.tokens)), view, state.cache).cache
-        slots = jnp.where(run.ends, run.slots, len(state.watermarks))
-        return StandaloneState(cache, state.watermarks.at[slots].set(run.starts + run.counts, mode="drop"))
+
+        # After a prefix hit, the draft first reads what it had left unread of those pages. The last turn is the run.
+        def turn(loop: tuple[StandaloneState, Array, Array]) -> tuple[StandaloneState, Array, Array]:
+            state, read, _ = loop
+            assert run.history is not None
+            behind = (read < run.starts).any()
+            counts = jnp.where(behind, jnp.minimum(run.starts - read, width), run.counts)
+            return self._feed(state, run.history, run.page_table, read, counts, width)[0], read + counts, behind
+
+        first = (run.counts > 0) & ~run.continues
+        read = jnp.where(first, jnp.minimum(state.watermarks(run.page_table), run.starts), run.starts)
+        return jax.lax.while_loop(lambda loop: loop[2], turn, (state, read, jnp.array(True)))[0]
 
     def propose(self, state: StandaloneState, context: Context, shape: Shape) -> tuple[Tree, StandaloneState]:
         state, hidden = self._catch_up(state, context, shape)
@@ -78,19 +102,32 @@ class Standalone(Drafter):
         stride = shape.steps + 1  # what one round can commit, so the loop runs once while speculation is on
         goal = context.lengths + context.live
 
-        def feed(loop: tuple[KVCache, Array, Array]) -> tuple[KVCache, Array, Array]:
-            cache, read, hidden = loop
+        def turn(loop: tuple[StandaloneState, Array, Array]) -> tuple[StandaloneState, Array, Array]:
+            state, read, hidden = loop
             counts = jnp.minimum(goal - read, stride)
-            view = View.causal(context.page_table, read, counts, stride + masks)
-            tokens = jnp.take_along_axis(context.history, view.positions, 1, mode="clip")
-            tokens = jnp.where(view.positions < (read + counts)[:, None], tokens, self.mask_token or 0)
-            done = self.stack(self.embed(view.pack(tokens)), view, cache)
-            rows = counts[:, None] - 1 + jnp.arange(1 + masks)
-            last = jnp.take_along_axis(view.unpack(done.streams[-1]), rows[..., None], 1, mode="clip")
-            return done.cache, read + counts, jnp.where(counts[:, None, None] > 0, last, hidden)
+            state, rows = self._feed(state, context.history, context.page_table, read, counts, stride + masks)
+            last = jnp.take_along_axis(rows, (counts[:, None] - 1 + jnp.arange(1 + masks))[..., None], 1, mode="clip")
+            return state, read + counts, jnp.where(counts[:, None, None] > 0, last, hidden)
 
-        read = jnp.minimum(state.watermarks[context.slots], context.lengths)
+        read = jnp.minimum(state.watermarks(context.page_table), context.lengths)
         hidden = jnp.zeros((len(read), 1 + masks, self.stack.config.hidden_size), self.stack.dtype)
-        cache, _, hidden = jax.lax.while_loop(lambda loop: (loop[1] < goal).any(), feed, (state.cache, read, hidden))
-        slots = jnp.where(context.live, context.slots, len(state.watermarks))
-        return StandaloneState(cache, state.watermarks.at[slots].set(goal, mode="drop")), hidden
+        state, _, hidden = jax.lax.while_loop(lambda loop: (loop[1] < goal).any(), turn, (state, read, hidden))
+        return state, hidden
+
+    def _feed(
+        self,
+        state: StandaloneState,
+        history: Int[Array, "B context"],
+        page_table: Int[Array, "B W"],
+        starts: Int[Array, "B"],
+        counts: Int[Array, "B"],
+        width: int,
+    ) -> tuple[StandaloneState, Float[Array, "B width hidden"]]:
+        """Reads `counts` tokens of the history into the cache. Masks fill the rest of each row."""
+        view = View.causal(page_table, starts, counts, width)
+        real = view.positions < (starts + counts)[:, None]
+        tokens = jnp.where(real, jnp.take_along_axis(history, view.positions, 1, mode="clip"), self.mask_token or 0)
+        done = self.stack(self.embed(view.pack(tokens)), view, state.cache)
+        pages, depths = state.pages(page_table, view.positions, real), view.positions % state.cache.page_size + 1
+        filled = state.filled.at[pages].max(depths, mode="drop")
+        return StandaloneState(done.cache, filled), view.unpack(done.streams[-1])

@@ -4,8 +4,6 @@ import dataclasses
 import functools
 import logging
 import queue
-import random
-import uuid
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self
@@ -13,48 +11,52 @@ from typing import Any, Self
 from specjax import loading
 from specjax.engine import startup
 from specjax.engine.core import Core
-from specjax.engine.encode import encode, encode_chat
-from specjax.engine.params import SamplingParams, token_ids
-from specjax.engine.request import Reply, Request
-from specjax.engine.text import TextStream
+from specjax.engine.encode import encode_chat
+from specjax.engine.intake import Intake, Params, Prompt, read_params
+from specjax.engine.request import Reply, Request, extend
+from specjax.engine.stats import Stats
 from specjax.engine.worker import Worker
-from specjax.errors import EngineError, RequestError
+from specjax.errors import ConfigError, EngineError, RequestError
 from specjax.settings import Settings
+from specjax.step.steering import Processor
 
 log = logging.getLogger(__name__)
-
-Prompt = str | Sequence[int]
-Params = SamplingParams | Mapping[str, Any] | None
 
 
 class Engine:
     """Loads a model, compiles every step, and then serves requests from any thread.
 
     The keywords are the server's flags (see `Settings`). `drafter` is a `Drafter` of your own, or a function
-    from the loaded target to one.
+    from the loaded target to one. `logits_processors` are JAX functions, which a request picks by name.
     """
 
     def __init__(
-        self, model_path: str, *, drafter: loading.OwnDrafter | None = None, progress: bool = False, **settings: Any
+        self,
+        model_path: str,
+        *,
+        drafter: loading.OwnDrafter | None = None,
+        logits_processors: Mapping[str, Processor] | None = None,
+        progress: bool = False,
+        **settings: Any,
     ) -> None:
         self.settings = Settings.from_dict({"model_path": model_path, **settings})
+        processors = self._processors(logits_processors or {})
         loading.prepare_jax()
-        self._vocab_size = loading.target_config(self.settings).vocab_size
+        vocab_size = loading.target_config(self.settings).vocab_size
         self.tokenizer = loading.load_tokenizer(self.settings)
         self.generation_config = loading.generation_config(self.settings)
         ends = {*self.generation_config["eos_token_id"], self.tokenizer.eos_token_id}
-        self._end_ids = sorted(ends - {None})
-        self._seeds = random.Random(self.settings.random_seed)
 
-        self.pair, runner = startup.lead(self.settings, drafter, progress)
-        self._plan, self._worker = runner.plan, Worker(Core(runner))
+        self.pair, runner = startup.lead(self.settings, drafter, progress, processors)
+        self._intake = Intake(self.settings, runner.plan, self.tokenizer, vocab_size, sorted(ends - {None}))
+        self._plan, self._worker = runner.plan, Worker(Core(runner), self.settings)
+        runner.device.on_lost(self._worker.fail)
         self._close = weakref.finalize(self, self._worker.close)
 
     @property
     def max_tokens(self) -> int:
         """The most tokens in one request, prompt and output together."""
-        pool = self._plan.pool
-        return min(pool.context_length, pool.pages * pool.page_size)
+        return self._intake.max_tokens
 
     @property
     def failure(self) -> str | None:
@@ -68,7 +70,10 @@ class Engine:
         *,
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
     ) -> Any:
-        """The `Reply` to a prompt (text or ids), or a list of replies to a list of prompts, run as one batch."""
+        """The `Reply` to a prompt (text or ids), or a list of replies to a list of prompts, run as one batch.
+
+        With `n` above 1 it is always a list, in which each prompt's choices follow one another.
+        """
         if (prompt is None) == (input_ids is None):
             raise RequestError("give either prompt or input_ids")
         given: Any = input_ids if prompt is None else prompt
@@ -78,86 +83,68 @@ class Engine:
         params: Any = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
-        replies = [Reply(text="", output_ids=[], meta_info={}) for _ in prompts]
-        for index, part in self._run([self.prepare(*both) for both in zip(prompts, params, strict=True)]):
+        requests = [request for both in zip(prompts, params, strict=True) for request in self.prepare_all(*both)]
+        replies = [Reply(text="", output_ids=[], meta_info={}) for _ in requests]
+        for index, part in self._run(requests):
             extend(replies[index], part)
-        return replies if many else replies[0]
+        return replies if many or len(replies) > 1 else replies[0]
 
     def stream(self, prompt: Prompt, sampling_params: Params = None) -> Iterator[Reply]:
         """Yields what each step adds. Closing the iterator aborts the request."""
-        parts = self._run([self.prepare(prompt, sampling_params)])
+        if (params := read_params(sampling_params)).n > 1:
+            raise RequestError("stream yields one choice: for n above 1, use generate or prepare_all")
+        parts = self._run([self.prepare(prompt, params)])
         return (part for _, part in parts)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
         """The ids of a conversation in the model's chat template, ready for the assistant's turn."""
-        return encode_chat(self.tokenizer, messages, **template_options)
+        return encode_chat(self.tokenizer, messages, self.max_tokens, **template_options)
 
     def prepare(
         self, prompt: Prompt, sampling_params: Params = None, *, request_id: str | None = None, choice: int = 0
     ) -> Request:
         """Tokenises and checks a request for `submit`. Choices of one seed draw independent noise."""
-        params = sampling_params
-        if not isinstance(params, SamplingParams):
-            params = SamplingParams.from_dict({} if params is None else params)
-        ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
-        ids = token_ids(ids, "the prompt", self._vocab_size)
-        if not ids:
-            raise RequestError("the prompt is empty")
-        wanted = params.max_new_tokens
-        limit = self.max_tokens if wanted is None else len(ids) + wanted
-        if max(limit, len(ids) + (wanted is None)) > self.max_tokens:
-            setting = "context_length" if self.max_tokens == self._plan.pool.context_length else "max_total_tokens"
-            raise RequestError(
-                f"{len(ids)} prompt tokens and {1 if wanted is None else wanted} new ones "
-                f"exceed the limit of {self.max_tokens} ({setting})"
-            )
-        stop_ids = token_ids(params.stop_token_ids, "stop_token_ids", self._vocab_size)
-        decode = functools.partial(
-            self.tokenizer.backend_tokenizer.decode, skip_special_tokens=params.skip_special_tokens
-        )
-        return Request(
-            id=request_id or uuid.uuid4().hex,
-            prompt=ids,
-            params=params,
-            limit=limit,
-            seed=self._seeds.getrandbits(64) if params.sampling_seed is None else int(params.sampling_seed),
-            stop_ids=dict.fromkeys([*([] if params.ignore_eos else self._end_ids), *stop_ids]).keys(),
-            text=TextStream(decode, ids, params.stop, params.no_stop_trim),
-            choice=choice,
-        )
+        return self._intake.requests(prompt, read_params(sampling_params), request_id, [choice])[0]
+
+    def prepare_all(
+        self, prompt: Prompt, sampling_params: Params = None, *, request_id: str | None = None
+    ) -> list[Request]:
+        """`prepare` for each of the `n` choices, which share their id."""
+        params = read_params(sampling_params)
+        return self._intake.requests(prompt, params, request_id, range(params.n))
 
     def submit(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None]) -> None:
         """Starts prepared requests. `on_reply(index, part)` runs on the engine's thread: it must be quick.
 
         Each request's last part has a `finish_reason`, of type `abort` if it was aborted or failed.
+        If the queue has no room for them all, it starts none and raises `QueueFullError`.
         """
-
-        def deliver(index: int, part: Reply) -> None:
-            try:
-                on_reply(index, part)
-            except Exception:  # one caller's fault must not stop the engine
-                log.exception("Aborting request %s, whose callback failed", requests[index].id)
-                self.abort([requests[index]])
-
-        for index, request in enumerate(requests):
-            request.on_reply = functools.partial(deliver, index)
-        self._worker.add(requests)
+        self._submit(requests, on_reply, limited=True)
 
     def abort(self, requests: Sequence[Request]) -> None:
         """Ends those of the requests that are unfinished, and frees their pages."""
         self._worker.abort([request for request in requests if not request.finish_reason])
 
+    def abort_request(self, rid: str | None = None, *, abort_all: bool = False) -> None:
+        """Ends the open requests that have this id, or all."""
+        self.abort([request for request in self._worker.open_requests() if abort_all or request.id == rid])
+
+    def flush_cache(self, timeout: float = 0.0) -> bool:
+        """Empties the prefix cache. Returns False instead if requests are still open after `timeout` seconds."""
+        return self._worker.flush(timeout)
+
+    def stats(self) -> Stats:
+        """The counters and gauges of `/metrics`."""
+        return self._worker.core.meter.stats()
+
     def info(self) -> dict[str, Any]:
         """The resolved settings, and under `internal_states` the live figures."""
-        core, plan = self._worker.core, self._plan
+        core, plan, stats = self._worker.core, self._plan, vars(self.stats())
         pinned = plan.decodes[0].shape if self.settings.pinned else None
+        shown = ("running_requests", "waiting_requests", "free_pages", "cached_pages", "total_pages", "preemptions")
         live = {
             "avg_spec_accept_length": core.tokens / max(core.passes, 1),
-            "running_requests": core.ranks.running,
-            "waiting_requests": core.ranks.waiting,
-            "free_pages": sum(len(scheduler.free_pages) for scheduler in core.ranks.schedulers),
-            "total_pages": plan.pool.pages * plan.ranks,
-            "preemptions": sum(scheduler.preemptions for scheduler in core.ranks.schedulers),
+            **{name: stats[name] for name in shown},
             "rounds": {f"batch {p.batch}: {p}": count for p, count in dict(core.rounds).items()},
         }
         return dataclasses.asdict(self.settings) | {
@@ -169,6 +156,7 @@ class Engine:
             "max_running_requests": plan.pool.slots,
             "chunked_prefill_size": plan.chunk,
             "page_size": plan.pool.page_size,
+            "disable_radix_cache": not plan.caching,
             "speculative_algorithm": self.pair.drafter.name,
             "speculative_num_steps": pinned and pinned.steps,
             "speculative_eagle_topk": pinned and pinned.topk,
@@ -186,9 +174,34 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _processors(self, given: Mapping[str, Processor]) -> tuple[tuple[str, Processor], ...]:
+        if not isinstance(given, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in given.items()):
+            raise ConfigError("logits_processors must map names to functions")
+        if given and self.settings.disable_logit_features:
+            raise ConfigError("logits_processors cannot go with disable_logit_features")
+        if given and (self.settings.nnodes > 1 or self.settings.distributed):
+            raise ConfigError("logits_processors run on one host only: the others would lack them")
+        return tuple(given.items())
+
+    def _submit(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None], limited: bool) -> None:
+        worker = self._worker
+
+        def deliver(index: int, part: Reply) -> None:
+            if part["meta_info"]["finish_reason"]:
+                worker.finished(requests[index])
+            try:
+                on_reply(index, part)
+            except Exception:  # one caller's fault must not stop the engine
+                log.exception("Aborting request %s, whose callback failed", requests[index].id)
+                worker.abort([requests[index]])
+
+        for index, request in enumerate(requests):
+            request.on_reply = functools.partial(deliver, index)
+        worker.add(requests, limited)
+
     def _run(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
         parts: queue.SimpleQueue[tuple[int, Reply]] = queue.SimpleQueue()
-        self.submit(requests, lambda index, part: parts.put((index, part)))
+        self._submit(requests, lambda index, part: parts.put((index, part)), limited=False)
         try:
             for _ in requests:
                 reason = None
@@ -200,10 +213,3 @@ class Engine:
                     yield index, part
         finally:
             self.abort(requests)
-
-
-def extend(reply: Reply, part: Reply) -> None:
-    """Adds a streamed part to the reply so far."""
-    reply["text"] += part["text"]
-    reply["output_ids"] += part["output_ids"]
-    reply["meta_info"] = part["meta_info"]

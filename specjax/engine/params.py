@@ -1,35 +1,30 @@
 """What a request may ask for."""
 
 import dataclasses
+import json
 import numbers
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from specjax.errors import RequestError
 
 MAX_STOPS, MAX_STOP_LENGTH = 64, 1024
+MAX_CHOICES, MAX_BIASES, MAX_ARGUMENTS, MAX_GRAMMAR = 128, 1024, 8, 256 * 1024
+MAX_LOGPROBS, MAX_LOGPROB_IDS = 20, 128
+MAX_BARRED = 64  # stop ids that min_new_tokens can hold back
 _GREEDY_BELOW = 1e-5  # a temperature at which float32 logits leave the noise nothing to decide
-
-# Options of other engines that are not built, with the value that switches each off. Null does, too.
-NOT_BUILT: dict[str, Any] = {
-    "n": 1,
-    "min_new_tokens": 0,
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "repetition_penalty": 1,
-    "logit_bias": {},
-    "stop_regex": None,
-    "json_schema": None,
-    "regex": None,
-    "ebnf": None,
-    "structural_tag": None,
-}
+GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+# What the OpenAI routes do not pass on yet, with the value that switches each off.
+NOT_BUILT: dict[str, Any] = {"n": 1, "min_new_tokens": 0, "frequency_penalty": 0, "presence_penalty": 0}
+NOT_BUILT |= {"repetition_penalty": 1, "logit_bias": {}, "stop_regex": None} | dict.fromkeys(GRAMMARS)
 
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     max_new_tokens: int | None = 128  # None: as many as fit
+    min_new_tokens: int = 0
+    n: int = 1
     temperature: float = 1.0  # 0 is greedy
     top_p: float = 1.0
     top_k: int = -1  # -1 and 0 are off
@@ -41,6 +36,25 @@ class SamplingParams:
     no_stop_trim: bool = False  # keep the stop string or token in the text
     skip_special_tokens: bool = True
 
+    frequency_penalty: float = 0.0  # this and the next count the output
+    presence_penalty: float = 0.0
+    repetition_penalty: float = 1.0  # counts the prompt too
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+    custom_params: Mapping[str, tuple[float, ...]] = field(default_factory=dict)  # by the processor's name
+
+    json_schema: str | None = None  # this and a structural tag may also be given as a dict
+    regex: str | None = None
+    ebnf: str | None = None  # GBNF or Lark
+    structural_tag: str | None = None
+    grammar_after: str | None = None  # the grammar starts once the output holds this text
+
+    return_logprob: bool = False  # the options below count only with this one
+    logprob_start_len: int = -1  # the first prompt token to score; -1 for none
+    top_logprobs_num: int = 0
+    token_ids_logprob: tuple[int, ...] = ()
+    return_text_in_logprobs: bool = False
+    original_logprobs: bool | None = None  # None: as the setting return_original_logprob says
+
     @classmethod
     def from_dict(cls, values: Mapping[str, Any]) -> "SamplingParams":
         """Reads `sampling_params`. Null leaves a field at its default, except that it lifts `max_new_tokens`."""
@@ -48,42 +62,119 @@ class SamplingParams:
             raise RequestError("sampling_params must be an object")
         names = {field.name for field in dataclasses.fields(cls)}
         for key, value in values.items():
-            if key not in names and key not in NOT_BUILT:
+            if key == "stop_regex" and value not in (None, "", []):
+                raise RequestError("stop_regex is not supported: use stop, or regex")
+            if key not in names and key != "stop_regex":
                 raise RequestError(f"unknown sampling parameter {key!r}")
-            if key in NOT_BUILT and value not in (None, NOT_BUILT[key]):
-                raise RequestError(f"{key} is not supported")
         return cls(**{k: v for k, v in values.items() if k in names and (v is not None or k == "max_new_tokens")})
 
     def __post_init__(self) -> None:
-        def need(name: str, kind: type, low: float, high: float) -> None:
-            value = getattr(self, name)
-            if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
-                what = "an integer" if kind is numbers.Integral else "a number"
-                raise RequestError(f"{name} must be {what} from {low} to {high}, got {value!r}")
-
-        if self.max_new_tokens is not None:
-            need("max_new_tokens", numbers.Integral, 0, 2**31 - 1)
-        if self.sampling_seed is not None:
-            need("sampling_seed", numbers.Integral, -(2**63), 2**64 - 1)
-        need("top_k", numbers.Integral, -1, 2**31 - 1)
-        need("temperature", numbers.Real, 0, 10**6)
-        need("min_p", numbers.Real, 0, 1)
-        need("top_p", numbers.Real, 0, 1)
-        for name in ("ignore_eos", "no_stop_trim", "skip_special_tokens"):
+        for name, (kind, low, high) in _RANGES.items():
+            if getattr(self, name) is not None or name not in ("max_new_tokens", "sampling_seed"):
+                _need(name, getattr(self, name), kind, low, high)
+        if self.max_new_tokens is not None and self.min_new_tokens > self.max_new_tokens:
+            raise RequestError(f"min_new_tokens {self.min_new_tokens} is above max_new_tokens {self.max_new_tokens}")
+        switches = ["ignore_eos", "no_stop_trim", "skip_special_tokens", "return_logprob", "return_text_in_logprobs"]
+        for name in switches + ["original_logprobs"] * (self.original_logprobs is not None):
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, got {getattr(self, name)!r}")
 
-        stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
-            raise RequestError("stop must be a non-empty string or a list of them")
-        if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
-            raise RequestError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
-        object.__setattr__(self, "stop", tuple(stops))
-        object.__setattr__(self, "stop_token_ids", tuple(token_ids(self.stop_token_ids, "stop_token_ids")))
+        tidied = {
+            "stop": _stops(self.stop),
+            "stop_token_ids": tuple(token_ids(self.stop_token_ids, "stop_token_ids")),
+            "token_ids_logprob": tuple(token_ids(self.token_ids_logprob, "token_ids_logprob")),
+            "logit_bias": _biases(self.logit_bias),
+            "custom_params": _arguments(self.custom_params),
+            **{name: _grammar(name, getattr(self, name)) for name in GRAMMARS},
+        }
+        for name, value in tidied.items():
+            object.__setattr__(self, name, value)
+        if len(self.token_ids_logprob) > MAX_LOGPROB_IDS:
+            raise RequestError(f"token_ids_logprob takes at most {MAX_LOGPROB_IDS} ids")
+        if len(given := [name for name in GRAMMARS if getattr(self, name) is not None]) > 1:
+            raise RequestError(f"give only one of {' and '.join(given)}")
+        if given and self.ignore_eos:
+            raise RequestError(f"ignore_eos cannot go with {given[0]}: a finished grammar allows only an end token")
+        marker = self.grammar_after
+        if marker is not None and not (isinstance(marker, str) and 0 < len(marker) <= MAX_STOP_LENGTH):
+            raise RequestError(f"grammar_after must be text of 1 to {MAX_STOP_LENGTH} characters")
 
     @property
     def greedy(self) -> bool:
         return self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
+
+    @property
+    def grammar(self) -> str | None:
+        """The name of the field that holds the grammar, if one does."""
+        return next((name for name in GRAMMARS if getattr(self, name) is not None), None)
+
+
+_INT, _REAL, _MOST = numbers.Integral, numbers.Real, 2**31 - 1
+_RANGES: dict[str, tuple[type, float, float]] = {
+    "max_new_tokens": (_INT, 0, _MOST),
+    "min_new_tokens": (_INT, 0, _MOST),
+    "n": (_INT, 1, MAX_CHOICES),
+    "sampling_seed": (_INT, -(2**63), 2**64 - 1),
+    "top_k": (_INT, -1, _MOST),
+    "temperature": (_REAL, 0, 10**6),
+    "min_p": (_REAL, 0, 1),
+    "top_p": (_REAL, 0, 1),
+    "frequency_penalty": (_REAL, -2, 2),
+    "presence_penalty": (_REAL, -2, 2),
+    "repetition_penalty": (_REAL, 0.01, 100),
+    "logprob_start_len": (_INT, -1, _MOST),
+    "top_logprobs_num": (_INT, 0, MAX_LOGPROBS),
+}
+
+
+def _need(name: str, value: Any, kind: type, low: float, high: float) -> None:
+    if isinstance(value, bool) or not isinstance(value, kind) or not low <= value <= high:  # type: ignore[operator]
+        what = "an integer" if kind is _INT else "a number"
+        raise RequestError(f"{name} must be {what} from {low} to {high}, got {value!r}")
+
+
+def _stops(value: Any) -> tuple[str, ...]:
+    stops = [value] if isinstance(value, str) else value
+    if not isinstance(stops, list | tuple) or not all(isinstance(stop, str) and stop for stop in stops):
+        raise RequestError("stop must be a non-empty string or a list of them")
+    if len(stops) > MAX_STOPS or any(len(stop) > MAX_STOP_LENGTH for stop in stops):
+        raise RequestError(f"stop takes at most {MAX_STOPS} strings of {MAX_STOP_LENGTH} characters")
+    return tuple(stops)
+
+
+def _biases(value: Any) -> dict[int, float]:
+    if not isinstance(value, Mapping) or len(value) > MAX_BIASES:
+        raise RequestError(f"logit_bias must map at most {MAX_BIASES} token ids to numbers")
+    for bias in value.values():
+        _need("a value of logit_bias", bias, _REAL, -100, 100)
+    keys = [int(key) if isinstance(key, str) and key.isdecimal() and len(key) < 11 else key for key in value]
+    return dict(zip(token_ids(keys, "logit_bias"), map(float, value.values()), strict=True))
+
+
+def _arguments(value: Any) -> dict[str, tuple[float, ...]]:
+    if not isinstance(value, Mapping):
+        raise RequestError("custom_params must map names of logits processors to numbers")
+    lists = {name: given if isinstance(given, list | tuple) else [given] for name, given in value.items()}
+    for name, arguments in lists.items():
+        if len(arguments) > MAX_ARGUMENTS:
+            raise RequestError(f"custom_params takes at most {MAX_ARGUMENTS} numbers for {name!r}")
+        for argument in arguments:
+            _need(f"custom_params {name!r}", argument, _REAL, -1e38, 1e38)
+    return {name: tuple(map(float, arguments)) for name, arguments in lists.items()}
+
+
+def _grammar(name: str, value: Any) -> str | None:
+    if value is None:
+        return None
+    try:
+        if isinstance(value, Mapping) and name in ("json_schema", "structural_tag"):
+            value = json.dumps(dict(value), ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+        size = len(value.encode()) if isinstance(value, str) else None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise RequestError(f"{name} is invalid: {error}") from error
+    if size is None or size > MAX_GRAMMAR:
+        raise RequestError(f"{name} must be text of at most {MAX_GRAMMAR} bytes")
+    return value
 
 
 def token_ids(values: Any, name: str, vocab_size: int = 2**31) -> list[int]:

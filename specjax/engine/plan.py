@@ -1,5 +1,6 @@
 """Settles, before anything compiles, which programs the engine runs and how much memory its cache gets."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import jax
@@ -11,10 +12,12 @@ from specjax.errors import ConfigError
 from specjax.loading import resolve_backend
 from specjax.models.cache import KVCache, Pool
 from specjax.settings import Settings
-from specjax.step.state import Pair, init_state
+from specjax.step.state import Pair, SteeredPool, init_state
+from specjax.step.steering import Processor
 
 _TREE_TOKENS = 256  # past this many nodes in a batch the products are compute-bound, and chains pay better
 _FREE_TOKENS = 32  # an accelerator verifies this many as fast as one, so smaller options would go unused
+_SCORING_TILES = 8  # at most, in a prefill that returns logprobs: each token then takes a row of logits
 _MAX_SCRATCH = 1024  # keys that a draft may keep outside its cache while it grows a tree
 
 
@@ -25,6 +28,7 @@ class Program:
     batch: int
     shape: Shape
     budget: int  # nodes verified in the whole batch; below batch * nodes, the planner shares them out
+    steered: bool = False  # whether it serves penalties, logprobs and grammars
 
     @classmethod
     def whole(cls, batch: int, shape: Shape) -> "Program":
@@ -32,7 +36,8 @@ class Program:
 
     def __str__(self) -> str:
         trimmed = self.budget < self.batch * self.shape.nodes
-        return f"{self.shape}" + (f", trimmed to {self.budget} nodes in all" if trimmed else "")
+        text = f"{self.shape}" + (f", trimmed to {self.budget} nodes in all" if trimmed else "")
+        return text + ", steered" * self.steered
 
 
 @dataclass(frozen=True)
@@ -45,11 +50,20 @@ class Plan:
     rejection: bool
     kernels: str  # which kernels run, and why if not Pallas's
     ranks: int = 1  # each has a pool, and a batch in every step
+    caching: bool = False  # whether there is a prefix cache
+    steered: tuple[Program, ...] = ()  # by ascending batch
+    scoring: int = 0  # the rows of the prefill that returns logprobs
+    processors: tuple[tuple[str, Processor], ...] = ()
 
-    def options(self, requests: int) -> list[Program]:
+    @property
+    def processor_names(self) -> list[str]:
+        return [name for name, _ in self.processors]
+
+    def options(self, requests: int, steered: bool = False) -> list[Program]:
         """The programs of the smallest batch that holds this many."""
-        batch = next(program.batch for program in self.decodes if program.batch >= requests)
-        return [program for program in self.decodes if program.batch == batch]
+        programs = self.steered if steered else self.decodes
+        batch = next(program.batch for program in programs if program.batch >= requests)
+        return [program for program in programs if program.batch == batch]
 
 
 def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, free: memory.Free | None = None) -> Plan:
@@ -68,12 +82,28 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
 
     backend, reason = resolve_backend(settings.kernels, chip)
     sketch = Pool(slots, context, 1, settings.page_size or (16 if cpu else 64) * settings.cp_size, backend)
+    rejection, prefills = settings.speculative_use_rejection_sampling, _buckets(-(-chunk // tile), cpu)
+    steered = () if settings.disable_logit_features else _steered(decodes, cpu)
+    scoring = min(prefills[-1], _SCORING_TILES) if steered else 0
+    if steered:
+        sketch = SteeredPool(**vars(sketch), shape=steered[0].shape, rejection=rejection)
     tokens = max(program.batch * program.shape.nodes for program in decodes)
     pages = memory.pages(settings, pair, sketch, tokens, chunk, free or memory.measure(pair))
-    pool = Pool(slots, context, pages, sketch.page_size, backend)
+    pool = dataclasses.replace(sketch, pages=pages)
     kernels = _describe_kernels(settings, pair, pool, reason)
-    rejection = settings.speculative_use_rejection_sampling
-    return Plan(pool, chunk, tile, _buckets(-(-chunk // tile), cpu), decodes, rejection, kernels, settings.dp_size)
+    stateless = not jax.tree.leaves(jax.eval_shape(lambda drafter: drafter.init(pool), pair.drafter))
+    caching = not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages)
+    return Plan(pool, chunk, tile, prefills, decodes, rejection, kernels, settings.dp_size, caching, steered, scoring)
+
+
+def _steered(decodes: tuple[Program, ...], cpu: bool) -> tuple[Program, ...]:
+    """Few, as each must be compiled. They share one shape, so a held tree fits whichever runs next."""
+    largest = decodes[-1].batch
+    shapes = [program.shape for program in decodes if program.batch == largest]
+    shape = next((shape for shape in shapes if shape.topk == 1 and shape.steps), shapes[0])
+    batches = [batch for batch in ((1,) if cpu else (4, 16)) if 2 * batch <= largest and largest > 4] + [largest]
+    options = dict.fromkeys([shape, shapes[-1]])  # the last is plain decoding, unless the shape is pinned
+    return tuple(Program(batch, option, batch * option.nodes, True) for batch in batches for option in options)
 
 
 def _buckets(largest: int, cpu: bool) -> tuple[int, ...]:

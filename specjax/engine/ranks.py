@@ -11,8 +11,8 @@ from specjax.models.cache import Pool
 class Ranks:
     """The schedulers as one. A request stays with the rank that it is first given to."""
 
-    def __init__(self, pool: Pool, count: int) -> None:
-        self.schedulers = [Scheduler(pool, rank) for rank in range(count)]
+    def __init__(self, pool: Pool, count: int, caching: bool) -> None:
+        self.schedulers = [Scheduler(pool, rank, caching) for rank in range(count)]
 
     @property
     def running(self) -> int:
@@ -41,8 +41,15 @@ class Ranks:
         for scheduler in self.schedulers:
             scheduler.remove(request)
 
-    def next_tiles(self, tile: int, tokens: int) -> list[Tile]:
-        return [part for scheduler in self.schedulers for part in scheduler.next_tiles(tile, tokens)]
+    def admit(self, worth_waiting: int) -> list[Seat]:
+        return [seat for scheduler in self.schedulers for seat in scheduler.admit(worth_waiting)]
+
+    def scoring(self) -> bool:
+        """Whether a request that wants its prompt's logprobs is next in line for prefill."""
+        return any(seat.scoring for scheduler in self.schedulers for seat in scheduler.reading()[:1])
+
+    def next_tiles(self, tile: int, tokens: int, scoring: bool) -> list[Tile]:
+        return [part for scheduler in self.schedulers for part in scheduler.next_tiles(tile, tokens, scoring)]
 
     def decodable(self) -> list[Seat]:
         return [seat for scheduler in self.schedulers for seat in scheduler.decodable()]

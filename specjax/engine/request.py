@@ -5,13 +5,14 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+from specjax.engine.grammar import Grammar
+from specjax.engine.logprobs import LogprobLists
 from specjax.engine.params import SamplingParams
 from specjax.engine.text import TextStream
-from specjax.step.state import FAILED
 
 
 class Reply(TypedDict):
-    """The reply of `/generate`. In a stream, `text` and `output_ids` hold only what is new."""
+    """The reply of `/generate`. In a stream, the text and the lists of tokens and logprobs hold only what is new."""
 
     text: str
     output_ids: list[int]
@@ -29,55 +30,96 @@ class Request:
     text: TextStream | None = None
     on_reply: Callable[[Reply], None] = lambda reply: None
     choice: int = 0  # among the completions of one prompt and seed
+    grammar: Grammar | None = None
+    logprobs: LogprobLists | None = None
+    original_logprobs: bool = False
 
     output: list[int] = field(default_factory=list)
     finish_reason: dict[str, Any] | None = None
     histogram: list[int] = field(default_factory=list)  # entry i: verify passes that accepted i drafts
     proposed: int = 0
+    cached: int | None = None  # prompt tokens that the prefix cache spared it, known once it has a seat
     arrived: float = field(default_factory=time.perf_counter)
+    _ended: bool = False  # its last part has gone out
+
+    def __post_init__(self) -> None:
+        params = self.params
+        asks = {
+            "frequency_penalty": params.frequency_penalty,
+            "presence_penalty": params.presence_penalty,
+            "repetition_penalty": params.repetition_penalty != 1,
+            "logit_bias": params.logit_bias,
+            "custom_params": params.custom_params,
+            "min_new_tokens": params.min_new_tokens and self.stop_ids,
+            "return_logprob": params.return_logprob,
+        }
+        self.steered_by = next((name for name in asks if asks[name]), params.grammar)
+        self.steered = self.steered_by is not None  # whether it needs the steered programs
 
     @property
     def length(self) -> int:
         return len(self.prompt) + len(self.output)
 
-    def commit(self, run: Sequence[int], drafts: int | None = None) -> None:
-        """Takes a run up to its first stop, and replies. `drafts` is how many a verify pass was offered."""
+    @property
+    def unscored(self) -> int | None:
+        return self.logprobs.unscored if self.logprobs else None
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens may come from the prefix cache. Prefill must read one, and all whose logits are wanted."""
+        return self.length - 1 - self.steered if self.unscored is None else self.unscored
+
+    def span(self, start: int, end: int) -> list[int]:
+        """Its tokens at these positions."""
+        return self.prompt[start:end] + self.output[max(start - len(self.prompt), 0) : max(end - len(self.prompt), 0)]
+
+    def take(self, run: Sequence[int], drafts: int | None = None, logprobs: tuple = ()) -> int:
+        """Takes a run up to its first stop, and returns that length. `drafts` is how many a verify pass was offered."""
         before = len(self.output)
         for token in run:
-            self.finish_reason = self._append(token)
             if self.finish_reason:
                 break
-        if drafts is not None and (new := len(self.output) - before):
+            self.finish_reason = self._append(token)
+        new = len(self.output) - before
+        if self.logprobs:
+            self.logprobs.add_output(run[:new], *logprobs)
+        if drafts is not None and new:
             self.proposed += drafts
             self.histogram += [0] * (new - len(self.histogram))
             self.histogram[new - 1] += 1
-        self._reply(self.output[before:])
+        return new
 
     def end(self, reason: dict[str, Any]) -> None:
         """Ends the request without a further token."""
-        if not self.finish_reason:
-            self.finish_reason = reason
-            self._reply([])
+        self.finish_reason = self.finish_reason or reason
+        self.reply(0)
 
     def _append(self, token: int) -> dict[str, Any] | None:
-        if token == FAILED:
-            return {"type": "abort", "message": "the model's logits hold NaN"}
         self.output.append(token)
-        is_stop = token in self.stop_ids
-        if self.text and (not is_stop or self.params.no_stop_trim) and (matched := self.text.push(token)):
+        is_stop, may_stop = token in self.stop_ids, len(self.output) > self.params.min_new_tokens
+        if self.text and (not is_stop or self.params.no_stop_trim) and (matched := self.text.push(token, may_stop)):
             return {"type": "stop", "matched": matched}
         if is_stop:
             return {"type": "stop", "matched": token}
+        if self.grammar:
+            self.grammar.advance(token)
         return {"type": "length", "length": len(self.output)} if self.length >= self.limit else None
 
-    def _reply(self, ids: list[int]) -> None:
+    def reply(self, new: int, accepted: int = 0) -> None:
+        """Sends a part with the `new` latest tokens, of which the first `accepted` were drafts."""
+        if self._ended:
+            return
+        self._ended = bool(self.finish_reason)
         meta: dict[str, Any] = {
             "id": self.id,
             "finish_reason": self.finish_reason,
             "prompt_tokens": len(self.prompt),
             "completion_tokens": len(self.output),
-            "cached_tokens": 0,
+            "cached_tokens": self.cached or 0,
+            "spec_accepted_drafts": min(accepted, new),
         }
+        if self.logprobs:
+            meta |= self.logprobs.take()
         if self.finish_reason:
             meta["e2e_latency"] = time.perf_counter() - self.arrived
         if self.finish_reason and (passes := sum(self.histogram)):
@@ -91,4 +133,24 @@ class Request:
                 "spec_correct_drafts_histogram": self.histogram,
             }
         text = self.text.release(final=bool(self.finish_reason)) if self.text else ""
-        self.on_reply(Reply(text=text, output_ids=ids, meta_info=meta))
+        on_reply = self.on_reply
+        if self._ended:  # the callback refers to the request, which should not wait for the cycle collector
+            self.on_reply = lambda reply: None
+        on_reply(Reply(text=text, output_ids=self.output[len(self.output) - new :], meta_info=meta))
+
+
+def failed(message: str) -> dict[str, Any]:
+    """The finish reason of a request that the engine could not serve."""
+    return {"type": "abort", "message": message, "status_code": 500}
+
+
+def extend(reply: Reply, part: Reply) -> None:
+    """Adds a streamed part to the reply so far."""
+    reply["text"] += part["text"]
+    reply["output_ids"] += part["output_ids"]
+    before, reply["meta_info"] = reply["meta_info"], dict(part["meta_info"])
+    reply["meta_info"].pop("spec_accepted_drafts", None)
+    for key, entries in part["meta_info"].items():
+        if key.endswith("_logprobs"):
+            reply["meta_info"][key] = before.get(key, [])
+            reply["meta_info"][key] += entries

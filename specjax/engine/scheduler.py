@@ -4,6 +4,7 @@ from collections import deque
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from specjax.engine.prefix import Entry, PrefixCache
 from specjax.engine.request import Request
 from specjax.models.cache import Pool
 
@@ -14,13 +15,20 @@ class Seat:
 
     request: Request
     slot: int
-    unread: list[int]  # tokens that prefill has yet to be given
-    read: int = 0
-    pages: list[int] = field(default_factory=list)
-    rank: int = 0
-    # The runs of the steps in flight are unknown: each has at least one token, and together at most `ahead`.
+    rank: int
+    tokens: list[int]  # the request's, when it sat down
+    read: int  # of those, how many were cached or have been given to prefill
+    pages: list[int]
+    chain: list[Entry]  # its first pages, which are in the prefix cache
+    scoring: bool  # whether prefill must return the prompt's logprobs
+    described: int = 0  # how many of its pages the runner knows
+    ready: bool = False  # its last tile has been launched
+    proven: bool = False  # a token has come back, so its pages hold no NaN
+    # The runs of the steps in flight are unknown: as a rule each has a token, and together at most `ahead`.
     flights: int = 0
     ahead: int = 0
+    drafted: bool = False  # whether the device holds a tree for its next steered round
+    tree: list[list[int]] = field(default_factory=list)  # that tree's tokens and parents, if a grammar needs them
 
 
 class Tile(NamedTuple):
@@ -36,12 +44,14 @@ class Scheduler:
     The device runs steps in order, so a page or slot may be handed on while a step that uses it is in flight.
     """
 
-    def __init__(self, pool: Pool, rank: int = 0) -> None:
-        self.pool, self.rank = pool, rank
+    def __init__(self, pool: Pool, rank: int = 0, caching: bool = False) -> None:
+        self.pool, self.rank, self._caching = pool, rank, caching
         self.waiting: deque[Request] = deque()
         self.seats: dict[Request, Seat] = {}  # oldest first
         self.free_pages = list(range(pool.pages))[::-1]
+        self.cache = PrefixCache(pool.page_size)
         self._free_slots = list(range(pool.slots))[::-1]
+        self._blocked: Request | None = None  # not worth trying again until a seat is left or proven
         self.preemptions = 0
 
     def holds(self, seat: Seat) -> bool:
@@ -49,56 +59,97 @@ class Scheduler:
 
     def cached(self, request: Request) -> int:
         """How many of the request's tokens would not need prefill here."""
-        return 0
+        return len(self.cache.match(request.prompt, request.skippable)) * self.pool.page_size
 
     def remove(self, request: Request) -> None:
         if seat := self.seats.pop(request, None):
-            self.free_pages += seat.pages
+            self.cache.release(seat.chain)
+            self.free_pages += seat.pages[len(seat.chain) :]
             self._free_slots.append(seat.slot)
         elif request in self.waiting:
             self.waiting.remove(request)
+        self._blocked = None
 
-    def next_tiles(self, tile: int, tokens: int) -> list[Tile]:
-        """Admits whoever fits, and takes up to `tokens` unread tokens in as many tiles as those would fill."""
-        self._admit()
+    def flush(self) -> None:
+        """Frees the cached pages that no request is using."""
+        self.free_pages += [self.cache.evict() for _ in range(len(self.cache.idle))]
+
+    def admit(self, worth_waiting: int) -> list[Seat]:
+        """Seats whoever fits. A request waits for one that is about to cache that many more of its tokens."""
+        seated, size = [], self.pool.page_size
+        while self.waiting and self._free_slots and (request := self.waiting[0]) is not self._blocked:
+            tokens = request.prompt + request.output
+            chain = self.cache.match(tokens, request.skippable)
+            needed, hit = self._pages_for(request, 1) - len(chain), len(chain) * size
+            # A spare page for each running request keeps a newcomer from being preempted at once.
+            fits = needed + len(self.seats) <= self._available - sum(not entry.users for entry in chain)
+            shared = hit + -(-worth_waiting // size) * size
+            if not fits or (shared <= request.skippable and self._is_coming(tokens[:shared])):
+                self._blocked = request
+                break
+            self.cache.hold(chain)
+            pages, scoring = [entry.page for entry in chain] + self._take(needed), request.unscored is not None
+            seated.append(Seat(request, self._free_slots.pop(), self.rank, tokens, hit, pages, chain, scoring))
+            self.seats[self.waiting.popleft()] = seated[-1]
+        return seated
+
+    def reading(self) -> list[Seat]:
+        return [seat for seat in self.seats.values() if not seat.ready]
+
+    def next_tiles(self, tile: int, tokens: int, scoring: bool) -> list[Tile]:
+        """Takes up to `tokens` unread tokens, in as many tiles as those would fill."""
         tiles: list[Tile] = []
         room = -(-tokens // tile)
-        for seat in self.seats.values():
-            while seat.unread and tokens and len(tiles) < room:
-                part = seat.unread[: min(tile, tokens)]
-                del seat.unread[: len(part)]
-                tiles.append(Tile(seat, seat.read, part, final=not seat.unread))
+        for seat in self.reading():
+            if seat.scoring and not scoring:
+                break
+            end = len(seat.tokens) - seat.request.steered  # a steered round reads the last, and draws the next
+            while not seat.ready and tokens and len(tiles) < room:
+                part = seat.tokens[seat.read : min(seat.read + min(tile, tokens), end)]
+                seat.ready = seat.read + len(part) == end
+                tiles.append(Tile(seat, seat.read, part, seat.ready))
                 seat.read += len(part)
                 tokens -= len(part)
         return tiles
 
     def decodable(self) -> list[Seat]:
-        """Those who are prefilled, and whom the steps in flight are not sure to finish."""
-        return [s for s in self.seats.values() if not s.unread and s.request.length + s.flights < s.request.limit]
+        """Those who are prefilled, and whom the steps in flight are not about to finish."""
+        return [s for s in self.seats.values() if s.ready and s.request.length + s.flights < s.request.limit]
 
     def reserve(self, seats: list[Seat], run: int) -> list[Seat]:
         """Gives these seats pages for a further run of tokens. Returns those that were not preempted for it."""
         for seat in seats:
-            missing = self._pages_for(seat.request, seat.ahead + run) - len(seat.pages)
-            while self.holds(seat) and missing > len(self.free_pages):
+            if (missing := self._pages_for(seat.request, seat.ahead + run) - len(seat.pages)) <= 0:
+                continue
+            while self.holds(seat) and missing > self._available:
                 youngest = next(reversed(self.seats))
                 self.remove(youngest)
                 self.waiting.appendleft(youngest)
                 self.preemptions += 1
             if self.holds(seat):
-                seat.pages += [self.free_pages.pop() for _ in range(missing)]
+                seat.pages += self._take(missing)
         return [seat for seat in seats if self.holds(seat)]
 
-    def _admit(self) -> None:
-        while self.waiting and self._free_slots:
-            needed = self._pages_for(self.waiting[0], 1)
-            # A spare page for each running request keeps a newcomer from being preempted at once.
-            if needed + len(self.seats) > len(self.free_pages):
-                return
-            request = self.waiting.popleft()
-            pages = [self.free_pages.pop() for _ in range(needed)]
-            tokens = request.prompt + request.output
-            self.seats[request] = Seat(request, self._free_slots.pop(), tokens, pages=pages, rank=self.rank)
+    def publish(self, seat: Seat) -> None:
+        """Once a run has come back sound, caches the pages that it filled. Steps in flight write only later ones."""
+        if not seat.proven:
+            seat.proven, self._blocked = True, None
+        request, size = seat.request, self.pool.page_size
+        for index in range(len(seat.chain), self._caching * (request.length - 1) // size):
+            page = self.cache.extend(seat.chain, request.span(index * size, (index + 1) * size), seat.pages[index])
+            if page != seat.pages[index]:
+                self.free_pages.append(seat.pages[index])
+                seat.pages[index], seat.described = page, min(seat.described, index)
+
+    @property
+    def _available(self) -> int:
+        return len(self.free_pages) + len(self.cache.idle)
+
+    def _take(self, count: int) -> list[int]:
+        return [self.free_pages.pop() if self.free_pages else self.cache.evict() for _ in range(count)]
+
+    def _is_coming(self, tokens: list[int]) -> bool:
+        return self._caching and any(not s.proven and s.tokens[: len(tokens)] == tokens for s in self.seats.values())
 
     def _pages_for(self, request: Request, more: int) -> int:
         # Verify writes only accepted tokens, so a tree needs no room beyond the request's own limit.

@@ -18,8 +18,9 @@ class TextStream:
         self._window = next((tail for tail in tails if not decode(tail).startswith(_BROKEN)), [])
         self._context, self._taken = len(self._window), len(decode(self._window).rstrip(_BROKEN))
         self._pending = ""  # decoded, but not released
+        self._excused = 0  # no stop may end within this many of its characters
 
-    def push(self, token: int) -> str | None:
+    def push(self, token: int, may_stop: bool = True) -> str | None:
         """Adds a token. Returns the stop string that it completes, if any; the text then ends there."""
         self._window.append(token)
         text = self._decode(self._window)
@@ -31,8 +32,10 @@ class TextStream:
                 self._window = self._window[self._context :]
                 self._context, self._taken = len(self._window), len(recent)
 
-        found = [(self._pending.find(stop), len(stop), stop) for stop in self._stops if stop in self._pending]
-        if not found:
+        if not may_stop:
+            self._excused = len(self._pending)
+        starts = ((self._pending.find(stop, max(self._excused - len(stop) + 1, 0)), stop) for stop in self._stops)
+        if not (found := [(start, len(stop), stop) for start, stop in starts if start >= 0]):
             return None
         start, length, stop = min(found)
         self._pending, self._window = self._pending[: start + length * self._keep_stop], []
@@ -47,5 +50,5 @@ class TextStream:
         elif self._stops:
             first = max(end - max(map(len, self._stops)) + 1, 0)
             end = next((i for i in range(first, end) if any(s.startswith(text[i:]) for s in self._stops)), end)
-        self._pending = text[end:]
+        self._pending, self._excused = text[end:], max(self._excused - end, 0)
         return text[:end]

@@ -1,62 +1,126 @@
-"""Runs the core on a thread of its own, and is the only way in from other threads."""
+"""Runs the core on a thread of its own, is the only way in from other threads, and notices when a step hangs."""
 
 import logging
 import queue
 import threading
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 
 from specjax.engine.core import Core
-from specjax.engine.request import Request
-from specjax.errors import EngineError
+from specjax.engine.request import Request, failed
+from specjax.errors import EngineError, QueueFullError
+from specjax.settings import Settings
 
 log = logging.getLogger(__name__)
 
 
 class Worker:
-    def __init__(self, core: Core) -> None:
-        self.core = core
+    def __init__(self, core: Core, settings: Settings) -> None:
+        self.core, self._settings = core, settings
         self.failure: str | None = None  # why it no longer serves
-        self._inbox: queue.SimpleQueue[tuple[Sequence[Request], bool]] = queue.SimpleQueue()
-        self._lock = threading.Lock()  # so that no request slips into the inbox after its last reading
+        self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        # Guards `_open`, and lets no request slip into the inbox after its last reading.
+        self._changed = threading.Condition()
+        self._open: dict[Request, None] = {}
+        self._beat: float | None = None  # when the step in hand began; None while idle
+        self._over = threading.Event()  # the thread has ended, or has been given up
         self._thread = threading.Thread(target=self._run, name="specjax-engine", daemon=True)
         self._thread.start()
+        threading.Thread(target=self._watch, name="specjax-watchdog", daemon=True).start()
 
-    def add(self, requests: Sequence[Request]) -> None:
-        with self._lock:
+    def add(self, requests: Sequence[Request], limited: bool) -> None:
+        most, plan = self._settings.max_queued_requests, self.core.plan
+        with self._changed:
             if self.failure:
                 raise EngineError(self.failure)
-            self._inbox.put((requests, False))
+            if limited and len(self._open) + len(requests) > most + plan.pool.slots * plan.ranks:
+                raise QueueFullError(f"the queue is full: at most {most} requests may wait (max_queued_requests)")
+            self._open.update(dict.fromkeys(requests))
+            self._inbox.put(lambda: [self.core.add(request) for request in requests])
+
+    def open_requests(self) -> list[Request]:
+        with self._changed:
+            return list(self._open)
+
+    def finished(self, request: Request) -> None:
+        with self._changed:
+            self._open.pop(request, None)
+            self.core.meter.finished[(request.finish_reason or {})["type"]] += 1
+            self._changed.notify_all()
 
     def abort(self, requests: Sequence[Request]) -> None:
-        self._inbox.put((requests, True))
+        reason = {"type": "abort", "message": "aborted"}
+        self._inbox.put(lambda: [self.core.abort(request, reason) for request in requests])
+
+    def flush(self, timeout: float) -> bool:
+        """Empties the prefix cache once no request is open. False if that takes longer than `timeout` seconds."""
+        flushed = threading.Event()
+
+        def flush() -> None:
+            for scheduler in self.core.ranks.schedulers:
+                scheduler.flush()
+            flushed.set()
+
+        with self._changed:
+            if not self._changed.wait_for(lambda: not self._open, min(timeout, threading.TIMEOUT_MAX)):
+                return False
+            self._inbox.put(flush)
+        while not flushed.wait(0.1):
+            if self.failure:
+                raise EngineError(self.failure)
+        return True
 
     def close(self) -> None:
         self._fail("the engine was closed")
-        self._inbox.put(((), False))
+        self._inbox.put(lambda: None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._over.wait()
+
+    def fail(self, cause: str) -> None:
+        """Ends the open requests from any thread, as the engine's own may be stuck for good."""
+        log.error("The engine stopped: %s", cause)
+        self._fail(f"the engine stopped: {cause}")
+        for request in self.open_requests():
+            request.end(failed(self.failure or ""))
+        self._inbox.put(lambda: None)
+        self._over.set()
 
     def _fail(self, cause: str) -> None:
-        with self._lock:
+        with self._changed:
             self.failure = self.failure or cause
 
     def _run(self) -> None:
         try:
             while not self.failure:
                 self._read_inbox(wait=not self.core.busy)
+                self._beat = time.monotonic()
                 self.core.step()
+                if self._settings.log_interval:
+                    self.core.meter.log_line(self._settings.log_interval)
         except Exception as error:  # the donated state is lost with a failed step, so nothing can go on
             log.exception("The engine stopped")
             self._fail(f"the engine stopped: {error!r}")
-        self._read_inbox(wait=False)
-        self.core.abort_all(self.failure or "")
-        self.core.runner.device.release()
+        try:
+            for request in self.open_requests():
+                self.core.abort(request, failed(self.failure or ""))
+            self.core.runner.device.release()
+        finally:
+            self._over.set()
 
     def _read_inbox(self, wait: bool) -> None:
-        while wait or not self._inbox.empty():
-            (requests, abort), wait = self._inbox.get(), False
-            for request in requests:
-                if abort:
-                    self.core.abort(request, "aborted")
-                else:
-                    self.core.add(request)
+        if wait:
+            self._beat, paused = None, time.monotonic()
+            self._inbox.get()()
+            if time.monotonic() - paused > 1:
+                self.core.meter.restart_line()
+        for _ in range(self._inbox.qsize()):
+            self._inbox.get()()
+
+    def _watch(self) -> None:
+        # Counted in its own ticks, so that a suspended process does not fail when it resumes.
+        timeout, seen, ticks = self._settings.watchdog_timeout, None, 0
+        while not self._over.wait(timeout / 10):
+            beat = self._beat
+            seen, ticks = beat, ticks + 1 if beat is not None and beat == seen else 0
+            if ticks >= 10:
+                self.fail(f"a step has not ended within {timeout:g} seconds (watchdog_timeout)")

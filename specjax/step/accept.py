@@ -1,15 +1,48 @@
 """The rules that say which token the target emits at each node. The walk down the tree is the same for all."""
 
+from collections.abc import Callable
+from typing import Any
+
 import jax
 import jax.numpy as jnp
+from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import mesh
 from kernels_pallas.accept import choose, cutoffs, uniform
 from kernels_pallas.backend import Backend
 from specjax.drafters.base import Context
 from specjax.drafters.tree import Tree
 from specjax.models.view import View
 from specjax.sampling import Sampling
+from specjax.step.steering import Logprobs, Steering
+
+
+def judge(
+    raw: Float[Array, "T V"],
+    context: Context,
+    view: View,
+    tree: Tree,
+    ids: Int[Array, "Vd"] | None,
+    steering: Steering | None,
+) -> tuple[Int[Array, "B N"], Logprobs | None]:
+    """The target's token after each node, and for a steered batch its logprobs. `ids` are the drafter's."""
+    rejecting, backend = context.rejection and tree.tokens.shape[1] > 1, context.backend
+
+    def run(raw: Array, context: Context, view: View, tree: Tree, ids: Array | None, steering: Steering | None) -> Any:
+        logits = steering.apply(raw, context, tree, view) if steering else raw
+        if rejecting:
+            choices = by_rejection(logits, context, view, backend, tree, ids)
+        else:
+            choices = by_shared_noise(logits, context, view, backend)
+        return choices, steering and steering.score(raw, logits, choices, context, view)
+
+    return (on_whole_logits(run) if steering or rejecting else run)(raw, context, view, tree, ids, steering)
+
+
+def on_whole_logits(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs it on each device of a rank alike. XLA cannot always partition a look-up in a split vocabulary."""
+    return mesh.on_shards(function, PartitionSpec(), PartitionSpec())
 
 
 def sample(

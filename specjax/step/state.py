@@ -1,14 +1,17 @@
 """The values that the steps take and return."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.base import Context, Drafter
+from specjax.drafters.tree import Shape, Tree
 from specjax.models.cache import KVCache, Pool
 from specjax.models.decoder import Decoder
 from specjax.sampling import Sampling
+from specjax.step.steering import Logprobs
 
 FAILED = -1  # emitted in place of a token when the target's logits hold a NaN
 
@@ -20,6 +23,21 @@ class Pair(NamedTuple):
     drafter: Drafter
 
 
+@dataclass(frozen=True, kw_only=True)
+class SteeredPool(Pool):
+    """A pool whose state also has room for what steered rounds hold."""
+
+    shape: Shape
+    rejection: bool
+
+
+class Held(NamedTuple):
+    """What waits in each slot for its next steered round."""
+
+    trees: Tree
+    allowed: Int[Array, "slots N words"]  # a bit for each token that the grammar lets follow a node
+
+
 class State(NamedTuple):
     """All that changes. Each step consumes it and returns the next."""
 
@@ -29,6 +47,7 @@ class State(NamedTuple):
     lengths: Int[Array, "slots"]  # its tokens in the cache, which is also the root's position
     live: Bool[Array, "slots"]  # from the end of its prefill until a stop token or its limit
     record: Float[Array, "slots 2"]  # its drafts lately accepted, and as many as their scores promised
+    held: Held | None = None
 
 
 class Batch(NamedTuple):
@@ -49,6 +68,8 @@ class Chunk(NamedTuple):
     starts: Int[Array, "B"]
     counts: Int[Array, "B"]  # 0 for padding
     final: Bool[Array, "B"]  # whether the tile ends its prompt
+    # The token after the tile, or -1. Given one, a final tile draws nothing and leaves that token as the root.
+    following: Int[Array, "B"] | None = None
 
 
 class Round(NamedTuple):
@@ -59,6 +80,7 @@ class Round(NamedTuple):
     accepted: Int[Array, "B"]  # drafts that the target agreed with, even past that end
     verified: Int[Array, "B"]  # nodes that the target ran, counting the root
     path: Int[Array, "B Q"]  # the node that each token follows
+    logprobs: Logprobs | None = None  # [B, Q, ...]: of the emitted tokens, or in prefill of the prompt's next ones
 
 
 def init_state(pair: Pair, pool: Pool) -> State:
@@ -69,7 +91,21 @@ def init_state(pair: Pair, pool: Pool) -> State:
         lengths=jnp.zeros(pool.slots, jnp.int32),
         live=jnp.zeros(pool.slots, bool),
         record=jnp.zeros((pool.slots, 2), jnp.float32),
+        held=_init_held(pair, pool) if isinstance(pool, SteeredPool) else None,
     )
+
+
+def _init_held(pair: Pair, pool: SteeredPool) -> Held:
+    vocab, ids, nodes = pair.target.config.vocab_size, pair.drafter.ids, (pool.slots, pool.shape.nodes)
+    logits = (pool.slots, pool.shape.steps, vocab if ids is None else len(ids))
+    trees = Tree(
+        tokens=jnp.zeros(nodes, jnp.int32),
+        parents=jnp.zeros(nodes, jnp.int32),
+        scores=jnp.zeros(nodes, jnp.float32),
+        size=jnp.zeros(pool.slots, jnp.int32),
+        logits=jnp.zeros(logits, jnp.float32) if pool.rejection else None,
+    )
+    return Held(trees, jnp.zeros((*nodes, -(-vocab // 32)), jnp.int32))
 
 
 def context_of(state: State, batch: Batch, rejection: bool) -> Context:

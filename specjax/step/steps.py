@@ -12,8 +12,9 @@ from specjax.drafters.base import Run
 from specjax.drafters.tree import Shape, Tree
 from specjax.models.view import Packing, View
 from specjax.step import planner
-from specjax.step.accept import by_rejection, by_shared_noise, sample
+from specjax.step.accept import judge, on_whole_logits, sample
 from specjax.step.state import Batch, Chunk, Pair, Round, State, context_of, emit
+from specjax.step.steering import Steering, logprobs
 
 _step = functools.partial(jax.jit, donate_argnames="state")
 
@@ -21,27 +22,44 @@ _step = functools.partial(jax.jit, donate_argnames="state")
 @_step
 def prefill(pair: Pair, state: State, chunk: Chunk) -> tuple[State, Round]:
     """Reads prompt tiles into both caches. A tile that ends its prompt emits the request's first token."""
+    return prefill_with(pair, state, chunk, None)
+
+
+def prefill_with(pair: Pair, state: State, chunk: Chunk, ids: Int[Array, "B ids"] | None) -> tuple[State, Round]:
+    """`prefill`. Given `ids`, it also returns at each position the logprobs of those and of the next token."""
     batch, target = chunk.batch, pair.target
     view = View.causal(batch.page_table, chunk.starts, chunk.counts, chunk.tokens.shape[1])
     done = target(chunk.tokens, view, state.cache)
     features = view.unpack(target.features(done, pair.drafter.taps))
-    run = Run(chunk.tokens, features, chunk.starts, chunk.counts, batch.slots, batch.page_table, prefill=True)
 
     ends = chunk.starts + chunk.counts
-    slots = jnp.where(chunk.counts > 0, batch.slots, len(state.lengths))
+    slots = jnp.where((chunk.counts > 0) | chunk.final, batch.slots, len(state.lengths))
     places = jnp.where(view.positions < ends[:, None], view.positions, state.history.shape[1])
+    history = state.history.at[slots[:, None], places].set(chunk.tokens, mode="drop")
+    texts = history[batch.slots]
+    run = Run(chunk.tokens, features, chunk.starts, chunk.counts, batch.slots, batch.page_table, True, texts)
     state = state._replace(
         cache=done.cache,
         draft=pair.drafter.observe(state.draft, run),
-        history=state.history.at[slots[:, None], places].set(chunk.tokens, mode="drop"),
+        history=history,
         live=state.live.at[slots].set(False, mode="drop"),
         record=state.record.at[slots].set(0, mode="drop"),
     )
 
     last = jnp.take_along_axis(view.unpack(done.streams[-1]), chunk.counts[:, None, None] - 1, 1, mode="clip")
     tokens = sample(target.logits(last[:, 0]), batch.sampling, ends, state.cache.backend)[:, None]
+    scores = None
+    if chunk.following is not None:
+        given = chunk.following[:, None]
+        tokens = jnp.where(given < 0, tokens, given)
+        batch = batch._replace(stop_ids=jnp.where(given < 0, batch.stop_ids, -1))
+        if ids is not None:
+            nexts = view.pack(jnp.where(view.positions + 1 < ends[:, None], jnp.roll(chunk.tokens, -1, 1), given))
+            logits, ids = target.logits(done.streams[-1]), ids.repeat(chunk.tokens.shape[1], 0)
+            score = on_whole_logits(functools.partial(logprobs, backend=state.cache.backend))
+            scores = jax.tree.map(view.unpack, score(logits, jnp.ones(len(ids)), nexts, ids))
     state, counts = emit(state, batch, ends - 1, tokens, chunk.final.astype(jnp.int32))
-    return state, Round(tokens, counts, jnp.zeros_like(counts), jnp.zeros_like(counts), jnp.zeros_like(tokens))
+    return state, Round(tokens, counts, jnp.zeros_like(counts), jnp.zeros_like(counts), jnp.zeros_like(tokens), scores)
 
 
 @functools.partial(_step, static_argnames=("shape", "rejection"))
@@ -85,8 +103,9 @@ def verify_with(
     budget: int | None,
     rejection: bool,
     steps: int | None,
+    steering: Steering | None = None,
 ) -> tuple[State, Round]:
-    """`verify`, given the function that walks down the tree."""
+    """`verify`, given the function that walks down the tree, and what the requests do to their logits."""
     target, backend, context = pair.target, state.cache.backend, context_of(state, batch, rejection)
     requests, nodes = tree.tokens.shape
     record = state.record[context.slots]
@@ -101,11 +120,7 @@ def verify_with(
     positions = context.lengths[:, None] + ancestors.sum(-1) - 1
     view = View(positions, positions, ancestors, batch.page_table, context.lengths, packing=packing)
     done = target(tree.tokens, view, state.cache)
-    logits = target.logits(done.streams[-1])
-    if rejection and nodes > 1:
-        choices = by_rejection(logits, context, view, backend, tree, pair.drafter.ids)
-    else:
-        choices = by_shared_noise(logits, context, view, backend)
+    choices, scores = judge(target.logits(done.streams[-1]), context, view, tree, pair.drafter.ids, steering)
     path, walked = walker(choices, tree.tokens, tree.parents, tree.size, backend=backend)
 
     path = path[:, : nodes if steps is None else steps + 1]
@@ -115,9 +130,11 @@ def verify_with(
     committed = jnp.arange(path.shape[1]) < counts[:, None]
     on_path = ((path[..., None] == jnp.arange(nodes)) & committed[..., None]).any(1)
 
-    features = view.unpack(target.features(done, pair.drafter.taps))
-    features = jnp.take_along_axis(features, path[..., None], 1, mode="clip")
-    run = Run(along_path(tree.tokens), features, context.lengths, counts, context.slots, batch.page_table, False)
+    rows_along_path = functools.partial(jnp.take_along_axis, indices=path[..., None], axis=1, mode="clip")
+    scores = jax.tree.map(rows_along_path, scores)
+    features = rows_along_path(view.unpack(target.features(done, pair.drafter.taps)))
+    slots, texts = context.slots, state.history[context.slots]
+    run = Run(along_path(tree.tokens), features, context.lengths, counts, slots, batch.page_table, False, texts)
     state = state._replace(
         cache=target.stack.commit(state.cache, done.scratch, batch.page_table, jnp.where(on_path, positions, -1)),
         draft=pair.drafter.observe(state.draft, run),
@@ -125,7 +142,7 @@ def verify_with(
     if nodes > 1:
         slots = jnp.where(context.live, batch.slots, len(state.record))
         state = state._replace(record=state.record.at[slots].set(planner.remember(record, tree, on_path), mode="drop"))
-    return state, Round(tokens, counts, jnp.maximum(walked - 1, 0), tree.size, path)
+    return state, Round(tokens, counts, jnp.maximum(walked - 1, 0), tree.size, path, scores)
 
 
 @functools.partial(_step, static_argnames=("shape", "budget", "rejection"))

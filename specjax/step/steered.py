@@ -1,0 +1,45 @@
+"""The round of a batch in which some request steers its logits: verify first, then draft for the next round.
+
+In that order the host sees each tree before it is verified, and can mask its nodes, with one launch a round.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from kernels_pallas.accept import walk
+from specjax.drafters.tree import PLAIN, Shape, Tree
+from specjax.step.state import Batch, Pair, Round, State
+from specjax.step.steering import Steering
+from specjax.step.steps import draft, verify_with
+
+
+def steered_step(
+    pair: Pair,
+    state: State,
+    batch: Batch,
+    steering: Steering,
+    sizes: Int[Array, "B"],
+    shape: Shape,
+    budget: int,
+    rejection: bool,
+) -> tuple[State, Round, Tree]:
+    """Verifies at most `sizes` nodes of the held trees: 1 is the root alone, and 0 only drafts. Returns the next."""
+    state, tree = draft(pair, state, batch, PLAIN)
+    if shape == PLAIN:
+        return *verify_with(walk, pair, state, batch, tree, None, rejection, 0, steering), tree
+
+    assert state.held
+    held = Tree(*(None if x is None else x[jnp.maximum(batch.slots, 0)] for x in state.held.trees))
+    size = jnp.clip(held.size, 1, sizes)
+    tokens = jnp.where(jnp.arange(shape.nodes) < size[:, None], held.tokens, 0)  # the rest may be another request's
+    tree = held._replace(tokens=tokens.at[:, :1].set(tree.tokens), size=size)
+    state, done = verify_with(walk, pair, state, batch, tree, budget, rejection, shape.steps, steering)
+    state, tree = draft(pair, state, batch, shape, rejection=rejection)
+
+    assert state.held
+    kept, slots = state.held.trees, jnp.where(batch.slots >= 0, batch.slots, len(state.live))
+    if kept.logits is not None and tree.logits is not None:  # a standalone draft may have the smaller vocabulary
+        spare = [(0, 0), (0, 0), (0, kept.logits.shape[2] - tree.logits.shape[2])]
+        tree = tree._replace(logits=jnp.pad(tree.logits, spare, constant_values=-jnp.inf))
+    parts = (None if old is None else old.at[slots].set(new, mode="drop") for old, new in zip(kept, tree, strict=True))
+    return state._replace(held=state.held._replace(trees=Tree(*parts))), done, tree
