@@ -10,8 +10,10 @@ max_length: 160
 max_new_tokens: 96
 max_running_requests: 32
 
-steps: 300
+steps: 1200
 batch_size: 4
 micro_batch_size: 4
-anchors: 24
+anchors: 32
 learning_rate: 0.004
+eval_every: 300
+checkpoint_every: 300

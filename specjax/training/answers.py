@@ -35,7 +35,7 @@ def split_prompts(settings: TrainSettings, tokenizer: Any, vocab: int) -> tuple[
     """The distinct prompts' ids: those to train on, and those held out."""
     distinct, long = {}, []
     prompts = read_prompts(Path(settings.data).expanduser())
-    for prompt in prompts:
+    for prompt in tqdm(prompts, "Tokenising", unit="prompt", delay=5, leave=False):
         ids = np.asarray(prompt_ids(tokenizer, prompt), np.int32)
         if not len(ids) or ids.max() >= vocab:
             raise ConfigError(f"{prompt.place}: the prompt has no tokens, or one that the model lacks")

@@ -180,11 +180,14 @@ def first_tensors(
         return noise * np.float32(1 if "markov_w1" in name else 0 if "markov_w2" in name else (3 * shape[1]) ** -0.5)
 
     given = {"norm.weight": target["norm.weight"].astype(np.float32)}
+    copies = {} if "d2t" in blueprint.shapes else {name: target[name] for name in (EMBEDDING, HEAD)}  # DeepSpec's
     if "d2t" in blueprint.shapes:
         ids = np.sort(np.argsort(-counts, kind="stable")[: blueprint.shapes["d2t"][0]])
         given |= {HEAD: target[HEAD][ids].astype(np.float32), "d2t": (ids - np.arange(len(ids))).astype(np.int32)}
         given["t2d"] = np.isin(np.arange(len(counts)), ids)
-    return {name: given[name] if name in given else draw(name, shape) for name, shape in blueprint.shapes.items()}
+    return copies | {
+        name: given[name] if name in given else draw(name, shape) for name, shape in blueprint.shapes.items()
+    }
 
 
 def export(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:

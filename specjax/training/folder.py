@@ -104,8 +104,11 @@ class RunFolder:
             partial.write_text("".join(json.dumps(record) + "\n" for record in kept))
 
     def record(self, metrics: Mapping[str, Any]) -> None:
-        with self._metrics.open("a") as file:
-            file.write(json.dumps(metrics) + "\n")
+        try:
+            with self._metrics.open("a") as file:
+                file.write(json.dumps(metrics) + "\n")
+        except OSError as error:
+            raise ConfigError(f"cannot write {self._metrics}: {error.strerror}") from error
 
     def plot(self) -> None:
         from matplotlib.figure import Figure  # slow to import, and needed only here

@@ -15,13 +15,12 @@ from tqdm.auto import tqdm
 from specjax import loading
 from specjax.drafters.block_layouts import CALIBRATION
 from specjax.errors import ConfigError
+from specjax.models.decoder import Decoder
 from specjax.models.hub import model_folder, read_json
-from specjax.models.sharding import make_mesh
-from specjax.models.weights import Checkpoint
+from specjax.models.weights import Checkpoint, RandomWeights
 from specjax.settings import Settings
 from specjax.training import blueprint as blueprints
 from specjax.training.answers import Answerer, Conversation, split_prompts
-from specjax.training.blueprint import EMBEDDING, HEAD
 from specjax.training.files import digest, fingerprint, write_json
 from specjax.training.folder import RunFolder, claim
 from specjax.training.held_out import calibrate, replay
@@ -40,7 +39,8 @@ def train(settings: TrainSettings) -> None:
     config, tokenizer = loading.target_config(serving), loading.load_tokenizer(serving)
     if settings.max_length > config.context_length:
         raise ConfigError(f"max_length {settings.max_length} is above the model's {config.context_length}")
-    make_mesh(dp=settings.dp_size, tp=settings.tp_size)  # fails now if devices are missing
+    with devices(settings.dp_size, settings.tp_size):  # fails now if they are missing, or cannot share out the heads
+        jax.eval_shape(lambda: Decoder(RandomWeights(settings.model_path, jnp.float32, "reference"), config))
     prompts, held_prompts = split_prompts(settings, tokenizer, config.vocab_size)
     if settings.draft_model_path:
         blueprint, tensors = blueprints.published(settings, config)
@@ -61,13 +61,10 @@ def train(settings: TrainSettings) -> None:
         del answerer
         gc.collect()  # the engine's weights go before the trainer's come
 
-        borrowed = {}
         if not tensors:
             checkpoint = Checkpoint(settings.model_path, jnp.bfloat16, "reference", settings.revision, False)
             own, counts = blueprints.target_tensors(checkpoint, config), _counts(training, config.vocab_size)
             tensors = blueprints.first_tensors(blueprint, own, counts, settings.seed)
-            if blueprint.method != "EAGLE3":  # DeepSpec's layout stores copies
-                borrowed = {name: own[name] for name in (EMBEDDING, HEAD)}
         packed, held = (Packed(part, settings.max_length, settings.seed) for part in (training, held_out))
         if not len(packed) or not len(held):
             raise ConfigError("the target ends its answers after one token, so there is nothing to draft")
@@ -81,7 +78,7 @@ def train(settings: TrainSettings) -> None:
         with devices(settings.dp_size, settings.tp_size):
             trainer = Trainer(settings, blueprint, loading.load_pair(serving).target, tensors)
             state = _run_steps(trainer, trainer.start(tensors), folder, packed, held)
-            _finish(trainer, state, folder, held, tensors | borrowed)
+            _finish(trainer, state, folder, held, tensors)
 
 
 def _mask_token(tokenizer: Any) -> int:

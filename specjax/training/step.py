@@ -49,8 +49,8 @@ class Trainer:
         self.settings, self.blueprint, self.recipe = settings, blueprint, RECIPES[blueprint.method]
         self.decay = (settings.position_decay or self.recipe.position_decay) ** np.arange(blueprint.drafts)
         rate, warmup = settings.learning_rate, int(settings.warmup * settings.steps)
-        self.schedule = optax.warmup_cosine_decay_schedule(rate / (warmup + 1), rate, warmup, settings.steps)
-        adam = optax.adamw(self.schedule, b1=0.9, b2=0.95, weight_decay=0)
+        schedule = optax.warmup_cosine_decay_schedule(rate / (warmup + 1), rate, warmup, settings.steps)
+        adam = optax.adamw(schedule, b1=0.9, b2=0.95, weight_decay=0)
         self.optimizer = optax.chain(optax.clip_by_global_norm(settings.max_gradient_norm), adam)
 
         vocab, teacher = target.config.vocab_size, Head(target.head)
@@ -58,12 +58,9 @@ class Trainer:
         if "d2t" in tensors:
             ids, index = np.arange(len(tensors["d2t"])) + tensors["d2t"], np.full(vocab, -1)
             teacher, index[ids] = teacher.restrict(jnp.asarray(ids)), np.arange(len(ids))
-        frozen = {
-            name: x.astype(target.stack.dtype)
-            for name, x in tensors.items()
-            if x.ndim == 2 and not blueprint.trains(name)
-        }
-        frozen |= {"d2t": tensors["d2t"]} if "d2t" in tensors else {}
+        # Only what the blueprint names: a new drafter's copies of the target's tensors are for the export alone.
+        frozen = {name: tensors[name] for name in blueprint.shapes if not blueprint.trains(name) and name != "t2d"}
+        frozen = {name: x if name == "d2t" else x.astype(target.stack.dtype) for name, x in frozen.items()}
         self.frozen = Frozen(target, jax.tree.map(from_host, frozen), teacher, from_host(index))
 
         self._accumulate = jax.jit(self._add_gradient, donate_argnames="total")
