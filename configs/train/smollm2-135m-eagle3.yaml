@@ -5,15 +5,15 @@ method: eagle3
 drafts: 3
 draft_vocab_size: 2048
 
-max_length: 224
-max_new_tokens: 160
+max_length: 160
+max_new_tokens: 96
 skip_long_prompts: true
 held_out: 20
-max_running_requests: 16
+max_running_requests: 8
 
 steps: 300
 batch_size: 1
-anchors: 160
+anchors: 96
 learning_rate: 0.001
 eval_every: 100
 checkpoint_every: 100
