@@ -23,6 +23,7 @@ NOTEBOOK = Path(__file__).parents[1] / "docs" / "notebooks" / "new-drafter.ipynb
 CASE, SHAPE = expected(QWEN)["cases"][4], Shape(4, 3, 12)
 # The notebook's, so that all share their compiled programs.
 SETTINGS = {"speculative_eagle_topk": 3, "max_running_requests": 1, "chunked_prefill_size": 32, "context_length": 160}
+SETTINGS |= {"disable_logit_features": True}
 NAMED = {"speculative_drafter": "recycle:Recycle"}
 
 
@@ -85,7 +86,7 @@ def test_in_the_engine_the_benchmark_and_the_server(folder):
         replies = [engine.generate(CASE["prompt_ids"], params) for _ in passes]
     assert [(reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) for reply in replies] == wanted
 
-    flags = [QWEN, *(f"--{name.replace('_', '-')}={value}" for name, value in (SETTINGS | NAMED).items())]
+    flags = [QWEN, *(f"--{key.replace('_', '-')}={x}".removesuffix("=True") for key, x in (SETTINGS | NAMED).items())]
     (folder / "prompts.txt").write_text(CASE["question"])
     files = ["--prompts", str(folder / "prompts.txt"), "--json", str(folder / "accept.json")]
     accept.main("", "", [*flags, *files, "--max-new-tokens", "96", "--no-plain"])
@@ -98,6 +99,31 @@ def test_in_the_engine_the_benchmark_and_the_server(folder):
     assert [(reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) for reply in replies] == wanted
 
 
+class Careless(Drafter):
+    """Gives no root, a cycle, ids that do not exist and a size of 0; and four nodes, whatever is asked for."""
+
+    def shapes(self):
+        return (Shape.chain(3),)
+
+    def propose(self, state, context, shape):
+        tokens, parents = jnp.array([[0, -1, 7, 10**6]]), jnp.array([[2, 0, 3, -1]])
+        return Tree(tokens, parents, jnp.zeros((1, 4)), jnp.zeros(1)), state
+
+
+def test_a_malformed_tree_is_mended_or_named():
+    pair = specjax.load(QWEN, drafter=Careless)
+    state, batch, _ = specjax.start(pair, [[1]])
+    state, tree = specjax.draft(pair, state._replace(history=state.history + 5), batch, Shape.chain(3))
+    assert (tree.tokens.tolist(), tree.parents.tolist(), tree.size) == ([[5, 0, 7, 767]], [[0, 0, 1, 0]], 1)
+    assert pair.drafter.name == "CARELESS"
+    with pytest.raises(ConfigError, match=r"Careless.propose must return a Tree .* must be \[1, 5\]"):
+        specjax.draft(pair, state, batch, Shape.chain(4))
+
+
+class Shapeless(Drafter):
+    pass
+
+
 class TooDeep(Drafter):
     taps = (9,)
 
@@ -107,7 +133,8 @@ class TooDeep(Drafter):
     [
         ({"speculative_drafter": "recycle.py:Recycle"}, "must be module:name"),
         ({"speculative_drafter": "recycle:Missing"}, "cannot be imported: .*'Missing'"),
-        ({"speculative_drafter": "recycle:KEPT"}, "must be a specjax.Drafter, or make one, but this is a int"),
+        ({"speculative_drafter": "recycle:KEPT"}, "must be a specjax.Drafter, or make one, but its type is int"),
+        ({"drafter": Shapeless}, r"Shapeless must define shapes"),
         ({"drafter": TooDeep}, r"TooDeep taps \[9\], but the target has -1 to 8"),
         ({"drafter": TooDeep, "speculative_algorithm": "NGRAM"}, "must be left unset"),
     ],

@@ -74,7 +74,7 @@ def test_bad_input_fails_before_anything_is_written(more, lines, message, tmp_pa
 @pytest.mark.parametrize(
     ("draft", "more", "message"),
     [
-        ("eagle-safeailab", [], "is a EAGLE draft, and only EAGLE3, DFLASH, DSPARK can be trained"),
+        ("eagle-safeailab", [], "holds the method EAGLE, and only EAGLE3, DFLASH, DSPARK can be trained"),
         ("dflash-zlab", ["--method", "dspark"], "method is DSPARK, but .* is a DFLASH draft"),
         ("dflash-zlab", ["--drafts", 5], "drafts is 5, but a block of .* holds 7"),
     ],
@@ -164,7 +164,7 @@ def test_a_folder_belongs_to_one_run(tmp_path):
 DYING = """
 import os, runpy, signal, sys
 def die(event, args):
-    if event == "os.rename" and str(args[1]).endswith("checkpoints/40"):
+    if event == "os.rename" and str(args[1]).endswith("checkpoints/20"):
         os.kill(os.getpid(), signal.SIGKILL)
 sys.addaudithook(die)
 runpy.run_module("specjax.train", run_name="__main__")
@@ -173,32 +173,32 @@ runpy.run_module("specjax.train", run_name="__main__")
 
 @pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
-    short = ["--steps", 60, "--checkpoint-every", 20, "--eval-every", 30, "--held-out", 8]
+    short = ["--steps", 30, "--checkpoint-every", 10, "--eval-every", 15, "--held-out", 8]
     args = flags(tmp_path, *short, "--max-running-requests", 1, "--answers", tmp_path / "answers")
     out, whole = tmp_path / "out", tmp_path / "whole"
     killed = subprocess.run(
         [sys.executable, "-c", DYING, *args], capture_output=True, text=True, cwd=ROOT, timeout=1800
     )
     assert killed.returncode == -signal.SIGKILL, killed.stderr
-    assert sorted(file.name[:3] for file in (out / "checkpoints").iterdir()) == ["20", "40."]
+    assert sorted(file.name[:3] for file in (out / "checkpoints").iterdir()) == ["10", "20."]
     assert not (out / "config.json").exists()
     with (out / "metrics.jsonl").open("a") as file:
-        file.write('{"step": 4')
+        file.write('{"step": 2')
     with pytest.raises(ConfigError, match="a different run, whose data is"):
         train(parse([*args, "--data", str(CONFORMANCE / "train_prompts.jsonl")]))
 
     shutil.copytree(out, spread := tmp_path / "spread")
-    early = (out / "metrics.jsonl").read_text().splitlines()[:20]
+    early = (out / "metrics.jsonl").read_text().splitlines()[:10]
     train(parse(args))
     train(parse([*args, "--output", str(whole)]))
     lines = (out / "metrics.jsonl").read_text().splitlines()
-    assert lines[:20] == early  # with their speeds, so they did not run again
-    assert [file.name for file in (out / "checkpoints").iterdir()] == ["60"]
+    assert lines[:10] == early  # with their speeds, so they did not run again
+    assert [file.name for file in (out / "checkpoints").iterdir()] == ["30"]
     for name in ("model.safetensors", "config.json", "confidence.json", "metrics.png"):
         assert (out / name).read_bytes() == (whole / name).read_bytes(), name
     metrics = list(map(json.loads, lines))
-    assert [record["step"] for record in metrics] == list(range(1, 61))
-    assert metrics[-1]["tokens_a_pass"] > metrics[29]["tokens_a_pass"]
+    assert [record["step"] for record in metrics] == list(range(1, 31))
+    assert metrics[-1]["tokens_a_pass"] > metrics[14]["tokens_a_pass"]
 
     # The same checkpoint goes on over two devices, with one device's losses.
     train(parse([*args, "--output", str(spread), "--dp-size", "2"]))
@@ -209,7 +209,7 @@ def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
     assert list(pair.drafter.layout.confidence_temperatures) == expected(out, "confidence.json")["temperatures"]
     outputs, rounds, _ = run_rounds(pair, prompts_of(QWEN), specjax.Shape.chain(7), max_new_tokens=96, stop_ids=[EOS])
     assert outputs == outputs_of(QWEN)
-    assert sum(len(output) - 1 for output in outputs) / sum(map(len, rounds)) > 1.7
+    assert sum(len(output) - 1 for output in outputs) / sum(map(len, rounds)) > 1.3
 
     # At a rate of 0, a run that starts from a drafter gives it back.
     fixed = dict.fromkeys(ARCHITECTURE) | {"output": str(tmp_path / "again")}

@@ -1,10 +1,14 @@
-"""Finds and builds a drafter that is defined outside the package."""
+"""Finds, builds and checks a drafter that is defined outside the package."""
 
 import inspect
 import pkgutil
 from collections.abc import Callable
 
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
 from specjax.drafters.base import Drafter
+from specjax.drafters.tree import Shape, Tree
 from specjax.errors import ConfigError
 from specjax.models.decoder import FINAL, Decoder
 
@@ -28,11 +32,36 @@ def build_drafter(own: OwnDrafter, target: Decoder) -> Drafter:
         make: Callable[..., object] = own
         drafter = make(target) if _wants_target(own) else make()
     if not isinstance(drafter, Drafter):
-        raise ConfigError(f"a drafter must be a specjax.Drafter, or make one, but this is a {type(drafter).__name__}")
-    layers = target.config.layers
+        raise ConfigError(f"a drafter must be a specjax.Drafter, or make one, but its type is {type(drafter).__name__}")
+    layers, kind = target.config.layers, type(drafter)
     if not all(tap == FINAL or 0 <= tap <= layers for tap in drafter.taps):
-        raise ConfigError(f"{type(drafter).__name__} taps {list(drafter.taps)}, but the target has -1 to {layers}")
+        raise ConfigError(f"{kind.__name__} taps {list(drafter.taps)}, but the target has -1 to {layers}")
+    if _is_foreign(drafter):
+        if kind.shapes is Drafter.shapes:
+            raise ConfigError(f"{kind.__name__} must define shapes(), or it would never be asked to draft")
+        if drafter.name == Drafter.name:
+            drafter.name = kind.__name__.upper()
     return drafter
+
+
+def vetted(drafter: Drafter, tree: Tree, root: Int[Array, "B"], shape: Shape, vocab: int) -> Tree:
+    """A proposal that cannot change the output, whatever mistake made it. The package's own need no mending."""
+    if not _is_foreign(drafter):
+        return tree
+    grid = (len(root), shape.nodes)
+    if not isinstance(tree, Tree) or [jnp.shape(x) for x in tree[:4]] != [grid, grid, grid, grid[:1]]:
+        raise ConfigError(
+            f"{type(drafter).__name__}.propose must return a Tree and its state. For a {shape}, "
+            f"its tokens, parents and scores must be {list(grid)}, which counts the root, and its size [{grid[0]}]"
+        )
+    tokens, parents, size = (jnp.asarray(x, jnp.int32) for x in (tree.tokens, tree.parents, tree.size))
+    earlier = jnp.maximum(jnp.arange(shape.nodes) - 1, 0)
+    tokens = tokens.clip(0, vocab - 1).at[:, 0].set(root)
+    return tree._replace(tokens=tokens, parents=parents.clip(0, earlier), size=size.clip(1, shape.nodes))
+
+
+def _is_foreign(drafter: Drafter) -> bool:
+    return not type(drafter).__module__.startswith("specjax.")
 
 
 def _wants_target(make: Callable[..., object]) -> bool:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Int
 
 from kernels_pallas.accept import walk
 from specjax.drafters.base import Run
+from specjax.drafters.own import vetted
 from specjax.drafters.tree import Shape, Tree
 from specjax.models.view import Packing, View
 from specjax.step import planner
@@ -72,7 +73,7 @@ def draft(pair: Pair, state: State, batch: Batch, shape: Shape, *, rejection: bo
     if rejection and shape.topk > 1:
         raise ValueError(f"rejection sampling needs a chain, not a {shape}")
     tree, drafted = pair.drafter.propose(state.draft, context, shape)
-    return state._replace(draft=drafted), tree
+    return state._replace(draft=drafted), vetted(pair.drafter, tree, context.root, shape, pair.target.config.vocab_size)
 
 
 @functools.partial(_step, static_argnames=("budget", "rejection", "steps"))

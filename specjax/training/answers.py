@@ -76,8 +76,8 @@ class Answerer(contextlib.ExitStack):
     @functools.cached_property
     def engine(self) -> Engine:
         settings = self.settings
-        sizes = {"context_length": settings.max_length, "max_running_requests": settings.max_running_requests}
-        sizes |= {"dp_size": settings.dp_size, "tp_size": settings.tp_size, "max_queued_requests": _SHARD}
+        sizes = {name: getattr(settings, name) for name in ("max_running_requests", "dp_size", "tp_size")}
+        sizes |= {"context_length": settings.max_length, "max_queued_requests": _SHARD}
         return self.enter_context(Engine(**settings.target(), **sizes, disable_logit_features=True, progress=True))
 
     def answer(self, prompts: Sequence[np.ndarray], temperature: float) -> list[Conversation]:

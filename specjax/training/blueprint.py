@@ -67,10 +67,13 @@ class Blueprint:
     @classmethod
     def of(cls, config: dict[str, Any], present: Weights, target: ModelConfig, drafts: int | None) -> "Blueprint":
         """Checks the config against the target as serving would, without making any array."""
-        survey, found = _Survey(present.source, present.shapes), []
+        survey = _Survey(present.source, present.shapes)
+        found: list[Any] = []
         method = detect(config, survey)
         if method not in METHODS:
-            raise ConfigError(f"{present.source} is a {method} draft, and only {', '.join(METHODS)} can be trained")
+            raise ConfigError(
+                f"{present.source} holds the method {method}, and only {', '.join(METHODS)} can be trained"
+            )
 
         def build() -> None:
             drafter = load_drafter(config, survey, Decoder(_Survey("the target", {}), target))
@@ -179,15 +182,14 @@ def first_tensors(
         # The Markov term starts at nothing, as a low-rank adapter does.
         return noise * np.float32(1 if "markov_w1" in name else 0 if "markov_w2" in name else (3 * shape[1]) ** -0.5)
 
-    given = {"norm.weight": target["norm.weight"].astype(np.float32)}
-    copies = {} if "d2t" in blueprint.shapes else {name: target[name] for name in (EMBEDDING, HEAD)}  # DeepSpec's
+    given: dict[str, np.ndarray] = {"norm.weight": target["norm.weight"].astype(np.float32)}
     if "d2t" in blueprint.shapes:
         ids = np.sort(np.argsort(-counts, kind="stable")[: blueprint.shapes["d2t"][0]])
         given |= {HEAD: target[HEAD][ids].astype(np.float32), "d2t": (ids - np.arange(len(ids))).astype(np.int32)}
         given["t2d"] = np.isin(np.arange(len(counts)), ids)
-    return copies | {
-        name: given[name] if name in given else draw(name, shape) for name, shape in blueprint.shapes.items()
-    }
+    else:  # DeepSpec's layout stores copies
+        given |= {name: target[name] for name in (EMBEDDING, HEAD)}
+    return given | {name: draw(name, shape) for name, shape in blueprint.shapes.items() if name not in given}
 
 
 def export(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Any]) -> None:

@@ -49,14 +49,15 @@ def train(settings: TrainSettings) -> None:
         blueprint, tensors = blueprints.designed(settings, target_json, _mask_token(tokenizer)), {}
 
     start_from = settings.draft_model_path and fingerprint(settings.draft_model_path, settings.draft_model_revision)
+    target = fingerprint(settings.model_path, settings.revision)
     identity = settings.identity() | {
-        "target": fingerprint(settings.model_path, settings.revision),
+        "target": target,
         "first drafter": start_from,
         "data": digest(ids.tobytes() for ids in (*held_prompts, *prompts)),
     }
     with claim(Path(settings.output).expanduser(), identity) as folder:
         answers = Path(settings.answers).expanduser() if settings.answers else folder.path / "answers"
-        with Answerer(settings, answers, identity["target"]) as answerer:
+        with Answerer(settings, answers, target) as answerer:
             held_out, training = answerer.answer(held_prompts, 0.0), answerer.answer(prompts, settings.temperature)
         del answerer
         gc.collect()  # the engine's weights go before the trainer's come
@@ -76,7 +77,7 @@ def train(settings: TrainSettings) -> None:
             settings.steps * settings.batch_size / len(packed),
         )
         with devices(settings.dp_size, settings.tp_size):
-            trainer = Trainer(settings, blueprint, loading.load_pair(serving).target, tensors)
+            trainer = Trainer(settings, blueprint, loading.load_pair(serving, progress=True).target, tensors)
             state = _run_steps(trainer, trainer.start(tensors), folder, packed, held)
             _finish(trainer, state, folder, held, tensors)
 
@@ -94,7 +95,8 @@ def _counts(conversations: list[Conversation], vocab: int) -> np.ndarray:
 
 
 def _run_steps(trainer: Trainer, state: TrainState, folder: RunFolder, packed: Packed, held: Packed) -> TrainState:
-    settings, done, shown = trainer.settings, folder.latest(), {}
+    settings, done = trainer.settings, folder.latest()
+    shown: dict[str, str] = {}
     if done:
         log.info("Resuming from step %d", done)
         state = folder.restore(done, state)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -13,9 +13,11 @@ _OPEN_ROWS = 256  # the latest rows, in which a conversation looks for room
 
 
 class Rows(NamedTuple):
-    tokens: Int[np.ndarray, "B T"]
-    positions: Int[np.ndarray, "B T"]  # in the token's own conversation; 0 for padding
-    following: Int[np.ndarray, "B T"]  # for a token of an answer, how many come after it; else 0
+    """Integers [B, T]: NumPy's on the host, and JAX's inside a program."""
+
+    tokens: Any
+    positions: Any  # in the token's own conversation; 0 for padding
+    following: Any  # for a token of an answer, how many come after it; else 0
 
 
 class Packed:

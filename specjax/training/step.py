@@ -36,7 +36,7 @@ class Frozen(NamedTuple):
     target: Decoder
     tensors: Params  # those of the drafter's that do not train
     teacher: Head  # the target's head, for the draft's vocabulary
-    index: Int[Array, "V"]  # each target id's place in that vocabulary, or -1
+    draft_ids: Int[Array, "V"]  # each target id's place in that vocabulary, or -1
 
 
 Model = tuple[Params, Frozen]
@@ -123,7 +123,7 @@ class Trainer:
 
         def loss_of(heads: Params, hidden: Array, places: Array, weights: Array) -> Array:
             drafter = self.blueprint.build(frozen.tensors | heads | body, frozen.target)
-            previous, labels = at(rows.tokens, places), frozen.index[at(rows.tokens, places + 1)]
+            previous, labels = at(rows.tokens, places), frozen.draft_ids[at(rows.tokens, places + 1)]
             logits, odds = draft_logits(drafter, hidden, previous), confidence_odds(drafter, hidden, previous)
             each = losses(self.recipe, logits, odds, frozen.teacher(at(features.final, places)), labels)
             return (each * weights * (labels >= 0)).sum()
