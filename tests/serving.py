@@ -1,10 +1,22 @@
-"""Starts the server as a user would, in a process of its own."""
+"""Starts servers, in a process of their own or on a thread, and talks to them."""
 
 import contextlib
+import json
 import re
 import signal
 import subprocess
 import tempfile
+import threading
+import time
+
+import httpx
+import openai
+
+from specjax.serve import listen
+from specjax.server.listener import Listener
+from specjax.server.settings import ServerSettings
+
+GENERATE, COMPLETIONS, CHAT = "/generate", "/v1/completions", "/v1/chat/completions"
 
 
 @contextlib.contextmanager
@@ -31,3 +43,47 @@ def served(python, *flags, **popen_options):
         finally:
             process.kill()
             process.communicate()
+
+
+@contextlib.contextmanager
+def serving(engine, **settings):
+    """Yields an HTTP client, with the server as `listener`. Leaving this closes the engine."""
+    with listen("127.0.0.1", 0) as sock:
+        listener = Listener(engine, ServerSettings(model_path=engine.settings.model_path, **settings))
+        url = f"http://127.0.0.1:{sock.getsockname()[1]}"
+        thread = threading.Thread(target=listener.run, args=([sock],))
+        thread.start()
+        try:
+            wait_until(lambda: listener.started)
+            with httpx.Client(base_url=url, timeout=120, trust_env=False) as client:
+                client.listener, client.thread = listener, thread
+                yield client
+        finally:
+            listener.should_exit = True
+            thread.join()
+
+
+def openai_client(http, api_key="none"):
+    return openai.OpenAI(base_url=str(http.base_url.join("/v1")), api_key=api_key, max_retries=0)
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+
+
+def post(http, route, **body):
+    response = http.post(route, json=body)
+    assert response.status_code == 200, response.text
+    return response.json()
+
+
+def events(http, route, **body):
+    response = http.post(route, json={**body, "stream": True})
+    assert response.headers["content-type"].startswith("text/event-stream"), response.text
+    *blocks, done, rest = response.text.split("\n\n")
+    assert (done, rest) == ("data: [DONE]", "")
+    assert all(block.startswith("data: ") for block in blocks)
+    return [json.loads(block.removeprefix("data: ")) for block in blocks]

@@ -15,9 +15,6 @@ MAX_LOGPROBS, MAX_LOGPROB_IDS = 20, 128
 MAX_BARRED = 64  # stop ids that min_new_tokens can hold back
 _GREEDY_BELOW = 1e-5  # a temperature at which float32 logits leave the noise nothing to decide
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
-# What the OpenAI routes do not pass on yet, with the value that switches each off.
-NOT_BUILT: dict[str, Any] = {"n": 1, "min_new_tokens": 0, "frequency_penalty": 0, "presence_penalty": 0}
-NOT_BUILT |= {"repetition_penalty": 1, "logit_bias": {}, "stop_regex": None} | dict.fromkeys(GRAMMARS)
 
 
 @dataclass(frozen=True, kw_only=True)

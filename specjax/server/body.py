@@ -2,53 +2,42 @@
 
 import json
 import math
-from collections.abc import Mapping
-from typing import Any
+from typing import Any, ClassVar, TypeVar
 
 from fastapi import HTTPException, Request
+from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic_core import ErrorDetails, PydanticCustomError
 
 from specjax.errors import RequestError
 
-MAX_BYTES, MAX_DEPTH = 16 * 2**20, 32
-_KINDS = {str: "a string", int: "an integer", bool: "true or false", list: "a list", dict: "an object"}
+MAX_BYTES, MAX_DEPTH = 16 * 2**20, 64
 
 
-class Fields:
-    """A JSON object whose fields are taken one by one. `finish` refuses those that nobody took."""
+class Body(BaseModel):
+    """A JSON object with exact types. A field that it does not have is refused, unless it is null."""
 
-    def __init__(self, values: Any, name: str = "") -> None:
+    model_config = ConfigDict(strict=True, extra="forbid")
+    # Features of other servers that are missing, each with the value that, like null, switches it off.
+    NOT_BUILT: ClassVar[dict[str, Any]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_others(cls, values: Any) -> Any:
         if not isinstance(values, dict):
-            raise RequestError(f"{name or 'the body'} must be an object")
-        self._values, self._prefix = dict(values), name and f"{name}."
+            return values
+        fields = {field.alias or name for name, field in cls.model_fields.items()}
+        for key, value in values.items():
+            if key not in fields and value is not None and value != cls.NOT_BUILT.get(key):
+                hint = f", except as {json.dumps(cls.NOT_BUILT[key])}" if key in cls.NOT_BUILT else ""
+                raise PydanticCustomError("unsupported", "{why}", {"key": key, "why": f"is not supported{hint}"})
+        return {key: value for key, value in values.items() if key in fields}
 
-    def take(self, key: str, *kinds: type, default: Any = None, required: bool = False) -> Any:
-        """The value, or `default` if it is absent or null. Without `kinds`, the caller checks its type."""
-        value = self._values.pop(key, None)
-        if value is None and required:
-            raise RequestError(f"{self._prefix}{key} is required")
-        if value is not None and kinds and type(value) not in kinds:
-            raise RequestError(f"{self._prefix}{key} must be {' or '.join(_KINDS[kind] for kind in kinds)}")
-        return default if value is None else value
+    def given(self, *names: str) -> dict[str, Any]:
+        """Those of these fields that are not null."""
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
 
-    def integer(self, key: str, low: int, high: int, default: int | None = None) -> Any:
-        value = self.take(key, int, default=default)
-        if value is not None and not low <= value <= high:
-            raise RequestError(f"{self._prefix}{key} must be from {low} to {high}")
-        return value
 
-    def flag(self, key: str) -> bool:
-        return bool(self.take(key, bool))
-
-    def finish(self, not_built: Mapping[str, Any] | None = None) -> None:
-        """`not_built` names features that are missing, each with the value that, like null, switches it off."""
-        for key, value in self._values.items():
-            if not not_built or key not in not_built:
-                raise RequestError(f"unknown field {self._prefix}{key}")
-            off = not_built[key]
-            # Python has 0 == False, but `logprobs: 0` asks for something and `logprobs: false` does not.
-            if value is not None and (value != off or isinstance(value, bool) != isinstance(off, bool)):
-                hint = "" if off is None else f", except as {json.dumps(off)}"
-                raise RequestError(f"{self._prefix}{key} is not supported{hint}")
+B = TypeVar("B", bound=Body)
 
 
 async def receive(request: Request) -> bytearray:
@@ -63,15 +52,23 @@ async def receive(request: Request) -> bytearray:
     return body
 
 
-def parse(body: bytearray) -> Fields:
+def parse(body: bytes | bytearray, schema: type[B]) -> B:
+    document = read_json(body, "the body")
     try:
-        document = json.loads(body)
+        return schema.model_validate(document)
+    except ValidationError as error:
+        raise RequestError(_explain(error.errors(include_url=False), document)) from None
+
+
+def read_json(text: str | bytes | bytearray, name: str) -> Any:
+    try:
+        document = json.loads(text)
     except RecursionError:
-        raise RequestError(f"the body is nested more than {MAX_DEPTH} deep") from None
+        raise RequestError(f"{name} is nested more than {MAX_DEPTH} deep") from None
     except ValueError as error:
-        raise RequestError(f"the body is not valid JSON: {error}") from None
-    _check(document, "the body", 0)
-    return Fields(document)
+        raise RequestError(f"{name} is not valid JSON: {error}") from None
+    _check(document, name, 0)
+    return document
 
 
 def _check(value: Any, name: str, depth: int) -> None:
@@ -84,7 +81,7 @@ def _check(value: Any, name: str, depth: int) -> None:
         except UnicodeEncodeError:
             raise RequestError(f"{name} is not valid Unicode: it holds a lone surrogate") from None
     if isinstance(value, list | dict) and depth >= MAX_DEPTH:
-        raise RequestError(f"the body is nested more than {MAX_DEPTH} deep")
+        raise RequestError(f"{name} is nested more than {MAX_DEPTH} deep")
     if isinstance(value, dict):
         for key, item in value.items():
             _check(key, "a field's name", depth)
@@ -93,3 +90,36 @@ def _check(value: Any, name: str, depth: int) -> None:
         for item in value:
             if type(item) is not int:
                 _check(item, name, depth + 1)
+
+
+def _explain(errors: list[ErrorDetails], document: Any) -> str:
+    """Each member of a union reports an error. The one that got furthest is the one that the sender meant."""
+    paths = [_path(error, document) for error in errors]
+    path, error = max(zip(paths, errors, strict=True), key=lambda both: _progress(both[0]))
+    name = "".join(f"[{step}]" if isinstance(step, int) else f".{step}" for step in path)[1:] or "the body"
+    if error["type"] in ("missing", "unsupported"):
+        return f"{name} {'is required' if error['type'] == 'missing' else error['msg']}"
+    wants = (
+        "an object" if other["type"] in ("model_type", "dict_type") else other["msg"].removeprefix("Input should be ")
+        for other, place in zip(errors, paths, strict=True)
+        if place == path
+    )
+    wanted = " or ".join(dict.fromkeys(wants))
+    return f"{name}: {wanted}" if wanted[0].isupper() else f"{name} must be {wanted}"
+
+
+def _progress(path: list[str | int]) -> tuple[int, list[int]]:
+    return len(path), [step for step in path if isinstance(step, int)]
+
+
+def _path(error: ErrorDetails, value: Any) -> list[str | int]:
+    """The steps to the field at fault, without the names of union members that pydantic puts between them."""
+    path = []
+    for step in error["loc"]:
+        if (isinstance(value, dict) and step in value) or (isinstance(value, list) and isinstance(step, int)):
+            container: Any = value
+            path.append(step)
+            value = container[step]
+    if error["type"] in ("missing", "unsupported"):
+        path.append(error["ctx"]["key"] if error["type"] == "unsupported" else error["loc"][-1])
+    return path

@@ -2,14 +2,16 @@
 
 import json
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-from specjax.engine.engine import Engine, Params, Prompt
+from specjax.engine.engine import Engine
+from specjax.engine.intake import Prompt
 from specjax.engine.request import Reply, Request
 from specjax.errors import RequestError
 
-MAX_N, MAX_REQUESTS = 128, 1024
+MAX_REQUESTS = 1024
+_KINDS = {401: "authentication_error", 429: "rate_limit_error"}
 
 # ASCII, because some clients split a stream at every Unicode line break.
 to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
@@ -20,6 +22,9 @@ class Call(ABC):
 
     requests: list[Request]
     stream: bool
+
+    def observe(self, index: int, part: Reply) -> None:  # noqa: B027
+        """Sees what each step adds to a request, before steps are merged into an event."""
 
     @abstractmethod
     def whole(self, replies: list[Reply]) -> Any:
@@ -38,22 +43,21 @@ def is_batch(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
 
 
-def prepare(engine: Engine, prompts: Sequence[Prompt], params: Sequence[Params], n: int) -> list[Request]:
+def prepare(engine: Engine, prompts: Sequence[Prompt], params: Sequence[Mapping[str, Any]]) -> list[Request]:
     """`n` requests for each prompt, with those of one prompt side by side."""
-    if len(prompts) * n > MAX_REQUESTS:
+    if len(prompts) * (n := params[0].get("n") or 1) > MAX_REQUESTS:
         raise RequestError(f"{len(prompts)} prompts times n = {n} exceed the limit of {MAX_REQUESTS} completions")
     requests = []
     for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
         try:
-            first = engine.prepare(prompt, options)
+            requests += engine.prepare_all(prompt, options)
         except RequestError as error:
             raise RequestError(f"item {index}: {error}" if len(prompts) > 1 else str(error)) from None
-        requests += [first, *(engine.prepare(first.prompt, first.params, choice=i) for i in range(1, n))]
     return requests
 
 
 def error_body(status: int, message: str) -> dict[str, Any]:
-    kind = "invalid_request_error" if status < 500 else "server_error"
+    kind = _KINDS.get(status, "invalid_request_error") if status < 500 else "server_error"
     # A message may quote the input, which may be megabytes.
     shown = message if len(message) <= 1000 else f"{message[:800]} ... {message[-150:]}"
     return {"error": {"message": shown, "type": kind, "code": status}}

@@ -1,65 +1,51 @@
-"""`/v1/completions` and `/v1/chat/completions`, in OpenAI's dialect with the extras of SGLang and vLLM."""
+"""`/v1/completions`, and what chat shares with it: OpenAI's dialect with the extras of SGLang and vLLM."""
 
+import itertools
+import json
 import time
 import uuid
+from abc import abstractmethod
 from typing import Any, ClassVar
 
-from specjax.engine import params
-from specjax.engine.engine import Engine, Prompt
+from specjax.engine.engine import Engine
+from specjax.engine.intake import Prompt
 from specjax.engine.request import Reply
 from specjax.errors import RequestError
-from specjax.server.body import Fields
-from specjax.server.call import MAX_N, Call, is_batch, prepare, to_json
-from specjax.server.chat import chat_prompt
+from specjax.server.call import Call, is_batch, prepare, to_json
+from specjax.server.schemas import CompletionBody, OpenAIBody, Sampling, StreamOptions
+from specjax.server.settings import ServerSettings
+from specjax.server.tokens import Vocabulary
 
-_FILTERS = ("temperature", "top_p", "top_k", "min_p")
-_SAME_NAME = (*_FILTERS, "stop", "stop_token_ids", "ignore_eos", "no_stop_trim", "skip_special_tokens")
-_MOST_TOKENS = 2**31 - 1
-NOT_BUILT: dict[str, Any] = params.NOT_BUILT | {
-    "min_tokens": 0,
-    "best_of": 1,
-    "echo": False,
-    "suffix": "",
-    "logprobs": False,
-    "top_logprobs": 0,
-    "prompt_logprobs": None,
-    "response_format": {"type": "text"},
-    "structured_outputs": None,
-    "tools": [],
-    "tool_choice": "none",
-    "functions": [],
-    "function_call": "none",
-    "parallel_tool_calls": False,
-    "reasoning_effort": None,
-    "modalities": ["text"],
-    "store": False,
-    "lora_path": None,
-}
+GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
+_RENAMED = {"seed": "sampling_seed", "max_tokens": "max_new_tokens", "min_tokens": "min_new_tokens"}
 
 
-class Completion(Call):
-    ID_PREFIX: ClassVar = "cmpl"
-    WHOLE: ClassVar = "text_completion"
-    CHUNK: ClassVar = "text_completion"
+class OpenAICall(Call):
+    ID_PREFIX: ClassVar[str]
+    WHOLE: ClassVar[str]
+    CHUNK: ClassVar[str]
+    vocabulary: Vocabulary
 
-    def __init__(self, engine: Engine, body: Fields, model_name: str) -> None:
-        body.take("model", str)  # there is one model, and the reply names it
-        body.take("user", str)  # a label for the provider's records, of which there are none
-        self.stream = body.flag("stream")
-        options = Fields(body.take("stream_options", default={}), "stream_options")
-        self._final_usage, self._running_usage = options.flag("include_usage"), options.flag("continuous_usage_stats")
-        options.finish({"include_obfuscation": False})
-        self._with_ids, self._with_figures = body.flag("return_token_ids"), body.flag("return_spec_tokens_details")
-        self._n = body.integer("n", 1, MAX_N, default=1)
-
-        asked = {name: body.take(name) for name in _SAME_NAME} | {
-            "sampling_seed": body.integer("seed", -(2**63), 2**64 - 1),
-            "max_new_tokens": body.integer("max_tokens", 0, _MOST_TOKENS),
-        }
-        prompts, sampling = self._read(engine, body, {k: v for k, v in asked.items() if v is not None})
-        body.finish(NOT_BUILT)
-        self.requests = prepare(engine, prompts, [sampling] * len(prompts), self._n)
+    def __init__(
+        self, engine: Engine, body: OpenAIBody, model_name: str, prompts: list[Prompt], params: dict[str, Any]
+    ) -> None:
+        self.requests = prepare(engine, prompts, [params | {"original_logprobs": True}] * len(prompts))
+        self.stream = bool(body.stream)
+        self._body, self._options = body, body.stream_options or StreamOptions()
         self._head = {"id": f"{self.ID_PREFIX}-{uuid.uuid4().hex}", "created": int(time.time()), "model": model_name}
+        for request in self.requests:
+            request.id = str(self._head["id"])
+        self._begun: set[int] = set()
+        self._drafted: list[list[bool]] = [[] for _ in self.requests]  # for each token that is not yet sent
+
+    @abstractmethod
+    def _fields(self, index: int, part: Reply, first: bool) -> dict[str, Any]:
+        """A choice's text and logprobs."""
+
+    def observe(self, index: int, part: Reply) -> None:
+        if self._body.return_token_sources:
+            accepted = part["meta_info"].get("spec_accepted_drafts", 0)
+            self._drafted[index] += [i < accepted for i in range(len(part["output_ids"]))]
 
     def whole(self, replies: list[Reply]) -> dict[str, Any]:
         choices = [self._choice(index, reply) for index, reply in enumerate(replies)]
@@ -67,61 +53,105 @@ class Completion(Call):
 
     def event(self, index: int, part: Reply) -> str:
         event = {**self._head, "object": self.CHUNK, "choices": [self._choice(index, part)]}
-        if self._running_usage:
-            event["usage"] = _usage(part["meta_info"]["prompt_tokens"], part["meta_info"]["completion_tokens"])
+        if self._options.continuous_usage_stats:
+            event["usage"] = _usage([part["meta_info"]], 1)
         return to_json(event)
 
     def last_event(self, replies: list[Reply]) -> str | None:
         # Only on request: some clients read `choices[0]` of every event.
-        totals = self._totals(replies, usage=self._final_usage)
+        totals = self._totals(replies, usage=bool(self._options.include_usage))
         return to_json({**self._head, "object": self.CHUNK, "choices": [], **totals}) if totals else None
 
-    def _read(self, engine: Engine, body: Fields, asked: dict[str, Any]) -> tuple[list[Prompt], dict[str, Any]]:
-        """The prompts, and the sampling parameters with this route's defaults."""
-        prompt = body.take("prompt", str, list, required=True)
-        return prompt if is_batch(prompt) else [prompt], {"max_new_tokens": 16} | asked
-
-    def _content(self, text: str, first: bool) -> dict[str, Any]:
-        return {"text": text}
-
     def _choice(self, index: int, part: Reply) -> dict[str, Any]:
-        reason = part["meta_info"]["finish_reason"]
-        first = part["meta_info"]["completion_tokens"] == len(part["output_ids"])
-        choice = {"index": index, **self._content(part["text"], first), "logprobs": None, "finish_reason": None}
-        if reason:
-            choice |= {"finish_reason": reason["type"], "matched_stop": reason.get("matched")}
-        if self._with_ids:
+        first, reason = index not in self._begun, part["meta_info"]["finish_reason"]
+        self._begun.add(index)
+        ending = {"finish_reason": reason["type"], "matched_stop": reason.get("matched")} if reason else {}
+        choice = {"index": index, "logprobs": None, "finish_reason": None, **ending, **self._fields(index, part, first)}
+        if self._body.return_token_ids:
             choice["token_ids"] = part["output_ids"]
             if first:
                 choice["prompt_token_ids"] = self.requests[index].prompt
+        if self._body.return_token_sources:
+            sources, self._drafted[index] = zip(part["output_ids"], self._drafted[index], strict=True), []
+            choice["token_sources"] = [self.vocabulary.describe(token, draft=draft) for token, draft in sources]
         return choice
 
     def _totals(self, replies: list[Reply], usage: bool) -> dict[str, Any]:
         metas = [reply["meta_info"] for reply in replies]
-        totals: dict[str, Any] = {}
-        if usage:
-            prompt_tokens = sum(meta["prompt_tokens"] for meta in metas[:: self._n])
-            totals["usage"] = _usage(prompt_tokens, sum(meta["completion_tokens"] for meta in metas))
-        if self._with_figures:
+        totals: dict[str, Any] = {"usage": _usage(metas, self._body.n or 1)} if usage else {}
+        if self._body.return_spec_tokens_details:
             figures = [{key: value for key, value in meta.items() if key.startswith("spec_")} for meta in metas]
             totals["sglext"] = {"spec_tokens_details": figures if len(figures) > 1 else figures[0]}
         return totals
 
 
-class ChatCompletion(Completion):
-    ID_PREFIX, WHOLE, CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+class Completion(OpenAICall):
+    ID_PREFIX, WHOLE, CHUNK = "cmpl", "text_completion", "text_completion"
 
-    def _read(self, engine: Engine, body: Fields, asked: dict[str, Any]) -> tuple[list[Prompt], dict[str, Any]]:
-        length = body.integer("max_completion_tokens", 0, _MOST_TOKENS, default=asked.get("max_new_tokens"))
-        if length != asked.get("max_new_tokens", length):
-            raise RequestError("max_tokens and max_completion_tokens differ; give one of them")
-        defaults = {name: engine.generation_config.get(name) for name in _FILTERS}
-        return [chat_prompt(engine, body)], defaults | asked | {"max_new_tokens": length}
+    def __init__(self, engine: Engine, body: CompletionBody, settings: ServerSettings, vocabulary: Vocabulary) -> None:
+        prompts: Any = body.prompt if is_batch(body.prompt) else [body.prompt]
+        params = {"max_new_tokens": 16} | sampling_params(body)
+        if body.logprobs is not None and body.logprobs is not False:
+            start = 0 if body.echo else -1
+            params |= {"return_logprob": True, "top_logprobs_num": body.logprobs, "logprob_start_len": start}
+        super().__init__(engine, body, settings.model_name, prompts, params)
+        self.vocabulary, self._offsets = vocabulary, [0] * len(self.requests)
+        texts = (p if isinstance(p, str) else vocabulary.decode(p) for p in prompts) if body.echo else ()
+        self._echoes = [text for text in texts for _ in range(body.n or 1)]
 
-    def _content(self, text: str, first: bool) -> dict[str, Any]:
-        message = {"role": "assistant", "content": text} if first else {"content": text}
-        return {"delta" if self.stream else "message": message}
+    def _fields(self, index: int, part: Reply, first: bool) -> dict[str, Any]:
+        text = self._echoes[index] + part["text"] if self._echoes and first else part["text"]
+        if not self.requests[index].params.return_logprob:
+            return {"text": text}
+        name, rows = self.vocabulary.text_of, logprob_rows(part, "input") + logprob_rows(part, "output")
+        sizes = (self.vocabulary.characters(token) for token, _, _ in rows)
+        *offsets, self._offsets[index] = itertools.accumulate(sizes, initial=self._offsets[index])
+        tops = [None if logprob is None else self._top([*top, (token, logprob)]) for token, logprob, top in rows]
+        logprobs = {"tokens": [name(row[0]) for row in rows], "token_logprobs": [row[1] for row in rows]}
+        return {"text": text, "logprobs": logprobs | {"top_logprobs": tops, "text_offset": offsets}}
+
+    def _top(self, entries: list[tuple[int, float]]) -> dict[str, float]:
+        top: dict[str, float] = {}
+        for token, logprob in entries:  # best first, so of two tokens with one text the likelier stays
+            top.setdefault(self.vocabulary.text_of(token), logprob)
+        return top
 
 
-def _usage(prompt: int, completion: int) -> dict[str, int]:
-    return {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+def logprob_rows(part: Reply, side: str) -> list[tuple[int, Any, list[tuple[int, float]]]]:
+    """For each token of the input or output: its id, its logprob, and the likeliest ids with theirs."""
+    chosen = part["meta_info"].get(f"{side}_token_logprobs", [])
+    tops = part["meta_info"].get(f"{side}_top_logprobs") or [None] * len(chosen)
+    return [
+        (token, logprob, [(other, value) for value, other, _ in top or ()])
+        for (logprob, token, _), top in zip(chosen, tops, strict=True)
+    ]
+
+
+def sampling_params(body: OpenAIBody) -> dict[str, Any]:
+    """What the body asks for, by the names of `SamplingParams`."""
+    params = body.given(*Sampling.model_fields) | {_RENAMED[k]: v for k, v in body.given(*_RENAMED).items()}
+    grammars: list[tuple[str, Any]] = [(name, params[name]) for name in GRAMMARS if name in params]
+    if (form := body.response_format) and form.type == "json_schema":
+        if not form.json_schema:
+            raise RequestError("response_format.json_schema is required")
+        grammars.append(("json_schema", form.json_schema.schema_))
+    elif form and form.type == "structural_tag":
+        grammars.append(("structural_tag", form.given("type", "structures", "triggers")))
+    outputs = body.structured_outputs
+    if (form and form.type == "json_object") or (outputs and outputs.json_object):
+        grammars.append(("json_schema", {"type": "object"}))
+    if outputs:
+        choice = outputs.choice and "start: " + " | ".join(json.dumps(c, ensure_ascii=False) for c in outputs.choice)
+        kinds = (outputs.json_, outputs.regex, outputs.grammar, outputs.structural_tag, choice)
+        grammars += [both for both in zip((*GRAMMARS, "ebnf"), kinds, strict=True) if both[1] is not None]
+    if len(grammars) > 1:
+        raise RequestError("give only one of response_format, regex, ebnf and the fields of structured_outputs")
+    return params | dict(grammars)
+
+
+def _usage(metas: list[dict[str, Any]], n: int) -> dict[str, Any]:
+    """A prompt counts once, however many completions it has."""
+    prompt, cached = (sum(meta[key] for meta in metas[::n]) for key in ("prompt_tokens", "cached_tokens"))
+    completion = sum(meta["completion_tokens"] for meta in metas)
+    counts = {"prompt_tokens": prompt, "completion_tokens": completion, "total_tokens": prompt + completion}
+    return counts | {"prompt_tokens_details": {"cached_tokens": cached}}

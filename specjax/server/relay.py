@@ -1,19 +1,24 @@
 """Carries replies from the engine's thread to HTTP clients, using little of the interpreter that both share."""
 
 import asyncio
+import contextlib
+import time
 from collections import deque
 from collections.abc import AsyncIterator
 
 from fastapi import Response
 from starlette.types import Receive, Scope, Send
 
-from specjax.engine.engine import Engine, extend
-from specjax.engine.request import Reply
+from specjax.engine.engine import Engine
+from specjax.engine.request import Reply, extend
 from specjax.errors import EngineError
 from specjax.server.call import Call, error_body, to_json
+from specjax.server.metrics import Metrics
 
 # Seconds. Writing an event takes a fraction of the first figure, so streams never claim most of the interpreter.
 _PAUSE_PER_STREAM, _LONGEST_PAUSE = 0.0004, 0.05
+# Cumulative events grow with the output. Past this size they come less often, so their cost a token stays flat.
+_LARGE_EVENT, _BYTES_PER_SECOND = 2**14, 2**20
 _STREAM_HEADERS = [(b"content-type", b"text/event-stream; charset=utf-8"), (b"cache-control", b"no-cache")]
 
 
@@ -50,10 +55,11 @@ class Pacer:
 class Relay(Response):
     """The response to a call. Sending it starts the requests, and however it ends, none is left running."""
 
-    def __init__(self, engine: Engine, pacer: Pacer, call: Call) -> None:
+    def __init__(self, engine: Engine, pacer: Pacer, metrics: Metrics, call: Call) -> None:
         super().__init__()
-        self._engine, self._pacer, self._call = engine, pacer, call
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Event()
+        self._engine, self._pacer, self._metrics, self._call = engine, pacer, metrics, call
+        self._loop, self._news, self._ended = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+        self._first_tokens: dict[int, float] = {}  # seconds from each request's arrival
         self._parts: deque[tuple[int, Reply]] = deque()
         self._replies = [Reply(text="", output_ids=[], meta_info={}) for _ in call.requests]
 
@@ -75,9 +81,13 @@ class Relay(Response):
 
     def _on_reply(self, index: int, part: Reply) -> None:
         """Runs on the engine's thread. A stream's first and last tokens do not wait for the pacer."""
+        if first := index not in self._first_tokens:
+            self._first_tokens[index] = time.perf_counter() - self._call.requests[index].arrived
+        last = part["meta_info"]["finish_reason"]
         self._parts.append((index, part))
-        meta = part["meta_info"]
-        if meta["finish_reason"] or (self._call.stream and meta["completion_tokens"] == len(part["output_ids"])):
+        if last:
+            self._loop.call_soon_threadsafe(self._ended.set)
+        if last or (first and self._call.stream):
             self._loop.call_soon_threadsafe(self._news.set)
         elif self._call.stream:
             self._pacer.wake(self._loop, self._news)
@@ -88,14 +98,19 @@ class Relay(Response):
         while unfinished:
             await self._news.wait()
             self._news.clear()
+            self._ended.clear()
             update: dict[int, Reply] = {}
             while self._parts:
                 index, part = self._parts.popleft()
-                if reason := part["meta_info"]["finish_reason"]:
+                meta = part["meta_info"]
+                if reason := meta["finish_reason"]:
                     unfinished -= 1
-                    if reason["type"] == "abort":
+                    if reason["type"] != "abort":
+                        self._metrics.observe(self._first_tokens[index], meta["e2e_latency"], meta["completion_tokens"])
+                    elif "status_code" in reason or self._engine.failure:  # as opposed to /abort_request
                         yield update
                         raise EngineError(reason["message"])
+                self._call.observe(index, part)
                 extend(self._replies[index], part)
                 if update.setdefault(index, part) is not part:
                     extend(update[index], part)
@@ -105,7 +120,10 @@ class Relay(Response):
         try:
             async for _ in self._updates():
                 pass
-            response = json_response(self._call.whole(self._replies))
+            if any(request.params.return_logprob for request in self._call.requests):  # these can be millions
+                response = json_response(await asyncio.to_thread(self._call.whole, self._replies))
+            else:
+                response = json_response(self._call.whole(self._replies))
         except EngineError as error:
             response = error_response(self._failure_status, str(error))
         await response(scope, receive, send)
@@ -114,14 +132,25 @@ class Relay(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for update in self._updates():
-                if events := "".join(f"data: {self._call.event(*item)}\n\n" for item in update.items()):
+                scored = any(part["meta_info"].get("input_token_logprobs") for part in update.values())
+                if events := await asyncio.to_thread(self._events, update) if scored else self._events(update):
                     await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
+                if len(events) > _LARGE_EVENT * len(update) and not all(map(_is_finished, update.values())):
+                    with contextlib.suppress(TimeoutError):
+                        await asyncio.wait_for(self._ended.wait(), min(len(events) / _BYTES_PER_SECOND, 1))
             last = self._call.last_event(self._replies)
         except EngineError as error:
             last = to_json(error_body(self._failure_status, str(error)))
         events = "".join(f"data: {data}\n\n" for data in (last, "[DONE]") if data)
         await send({"type": "http.response.body", "body": events.encode()})
 
+    def _events(self, update: dict[int, Reply]) -> str:
+        return "".join(f"data: {self._call.event(*item)}\n\n" for item in update.items())
+
     @property
     def _failure_status(self) -> int:
         return 503 if self._engine.failure else 500
+
+
+def _is_finished(reply: Reply) -> bool:
+    return bool(reply["meta_info"]["finish_reason"])

@@ -1,0 +1,77 @@
+"""Routes that take a JSON body: it is read within limits, checked off the event loop, and shown in the schema."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+from fastapi.openapi.utils import get_openapi
+from pydantic.json_schema import models_json_schema
+
+from specjax.server import body
+from specjax.server.body import B, Body
+from specjax.server.gate import PUBLIC
+
+_REFERENCE = "#/components/schemas/{model}"
+_ERROR = {
+    "type": "object",
+    "required": ["error"],
+    "properties": {
+        "error": {
+            "type": "object",
+            "required": ["message", "type", "code"],
+            "properties": {"message": {"type": "string"}, "type": {"type": "string"}, "code": {"type": "integer"}},
+        }
+    },
+}
+
+
+class App(FastAPI):
+    """FastAPI would parse a body of any size on the event loop, where it holds up every stream."""
+
+    def __init__(self, secured: bool) -> None:
+        # FastAPI's documentation pages would load scripts from other hosts.
+        super().__init__(title="specjax", version="1", docs_url=None, redoc_url=None)
+        self._bodies: list[type[Body]] = []
+        self._secured = secured
+
+    def take(
+        self, schema: type[B], *paths: str, respond: Callable[[Any], Response], streams: bool = False
+    ) -> Callable[[Callable[[B], Any]], None]:
+        """Decorates a function of the body. It runs on a thread, and `respond` then gets its result on the loop."""
+        self._bodies.append(schema)
+        content = {"application/json": {"schema": {"$ref": _REFERENCE.format(model=schema.__name__)}}}
+        responses: Any = {200: {"content": {"text/event-stream": {}}}} if streams else None
+
+        def add(function: Callable[[B], Any]) -> None:
+            async def endpoint(request: Request) -> Response:
+                data = await body.receive(request) or b"{}"
+                return respond(await asyncio.to_thread(lambda: function(body.parse(data, schema))))
+
+            for path in paths:
+                self.post(
+                    path,
+                    name=function.__name__,
+                    description=function.__doc__,
+                    responses=responses,
+                    openapi_extra={"requestBody": {"required": True, "content": content}},
+                )(endpoint)
+
+        return add
+
+    def openapi(self) -> dict[str, Any]:
+        if not self.openapi_schema:
+            document = get_openapi(title=self.title, version=self.version, routes=self.routes)
+            _, models = models_json_schema([(model, "validation") for model in self._bodies], ref_template=_REFERENCE)
+            document["components"] = {"schemas": models["$defs"] | {"Error": _ERROR}}
+            if self._secured:
+                document["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+            error = {"application/json": {"schema": {"$ref": _REFERENCE.format(model="Error")}}}
+            for path, operations in document["paths"].items():
+                for operation in operations.values():
+                    operation["responses"].pop("422", None)
+                    operation["responses"]["default"] = {"description": "An error", "content": error}
+                    if self._secured and path not in PUBLIC:
+                        operation["security"] = [{"key": []}]
+            self.openapi_schema = document
+        return self.openapi_schema
