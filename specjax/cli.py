@@ -10,7 +10,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeVar, overload
 
-from specjax import peer_flags
+from specjax import peer_flags, vllm_flags
 from specjax.config_file import read_config
 from specjax.errors import ConfigError, SpecjaxError
 from specjax.server.settings import ServerSettings
@@ -23,12 +23,18 @@ S = TypeVar("S", bound=Settings)
 
 class _Parser(argparse.ArgumentParser):
     def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
-        args = list(sys.argv[1:] if args is None else args)
+        args = [self._respelled(arg) for arg in (sys.argv[1:] if args is None else args)]
         # argparse has no wildcards, so the members of this family are added as they are seen.
         seen = {arg.partition("=")[0] for arg in args if arg.startswith(peer_flags.CUDA_GRAPH)}
         for flag in seen - set(self._option_string_actions):
             self.add_argument(flag, dest=flag, nargs="*", default=argparse.SUPPRESS, help=argparse.SUPPRESS)
         return super().parse_known_args(args, namespace)
+
+    def _respelled(self, arg: str) -> str:
+        """vLLM takes underscores for dashes, and has short flags of several letters."""
+        flag, equals, value = arg.partition("=")
+        usual = vllm_flags.SHORT.get(flag, flag.replace("_", "-"))
+        return usual + equals + value if usual.startswith("--") and usual in self._option_string_actions else arg
 
     def error(self, message: str) -> NoReturn:
         unknown = re.match(r"unrecognized arguments: (--[^\s=]+)", message)
@@ -48,7 +54,7 @@ def build_parser(prog: str, description: str, settings_class: type[Settings] = S
         metavar = "{" + ",".join(choices) + "}" if choices else {int: "N", float: "X"}.get(kind, "TEXT")
         how: Any = {"action": argparse.BooleanOptionalAction} if kind is bool else {"type": kind, "metavar": metavar}
         group.add_argument(*_flags(field), dest=field.name, help=field.metadata["help"].replace("%", "%%"), **how)
-    for flag in sorted(peer_flags.RULE_OF.keys() - parser._option_string_actions):  # a setting beats a rule
+    for flag in peer_flags.RULE_OF:
         action = "store_true" if flag in peer_flags.SWITCHES else "store"
         parser.add_argument(flag, dest=flag, action=action, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
     return parser
@@ -69,14 +75,15 @@ def parse_settings(
         raise ConfigError(f"two models are named: {model} and {args.model_path}")
     known = (*dataclasses.fields(ServerSettings), *dataclasses.fields(settings_class))
     fields = {flag: field for field in known for flag in _flags(field)}
-    values = ({} if args.config is None else read_config(args.config, fields)) | given
+    stored = {} if args.config is None else read_config(args.config, fields)
+    values = vllm_flags.translate(stored, given)
 
     for flag, value in values.items():
         if peer_flags.rule_of(flag):
             peer_flags.check(flag, value)
     if "model_path" not in values:
         values["model_path"] = DEFAULT_MODEL
-        if "speculative_draft_model_path" not in values:
+        if not {"speculative_draft_model_path", "speculative_drafter"} & set(values):
             values.setdefault("speculative_algorithm", "NGRAM")
     settings = settings_class(**{name: values[name] for name in names if name in values})
     if "--speculative-adaptive" in values and settings.pinned:

@@ -3,13 +3,14 @@
 import codecs
 import dataclasses
 import difflib
+import json
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from specjax import peer_flags
+from specjax import peer_flags, vllm_flags
 from specjax.errors import ConfigError
 from specjax.settings import checked, field_type
 
@@ -31,6 +32,8 @@ def read_config(path: str, fields: Mapping[str, dataclasses.Field]) -> dict[str,
                 near = difflib.get_close_matches(flag, fields, n=1)
                 hint = f"; did you mean {fields[near[0]].name!r}?" if near else ""
                 raise ConfigError(f"unknown setting {key.value!r}{hint}")
+            if name == "speculative_drafter":
+                raise ConfigError("speculative_drafter imports code, so it must be given on the command line")
             if name in values:
                 raise ConfigError(f"{key.value!r} is set twice")
             values[name] = _value(flag, field, node)
@@ -61,22 +64,42 @@ def _entries(path: str) -> list[tuple[yaml.Node, yaml.Node]]:
 def _value(flag: str, field: dataclasses.Field | None, node: yaml.Node) -> Any:
     if node.tag.endswith(":null"):
         return None
+    if flag == vllm_flags.CONFIG and isinstance(node, yaml.MappingNode):
+        return _as_json(node)
     if not isinstance(node, yaml.ScalarNode):
-        if not field and flag != "--version" and flag not in peer_flags.SWITCHES:
+        if not field and (rule := peer_flags.rule_of(flag)) and rule.reason and flag not in peer_flags.SWITCHES:
             return "a list or mapping"  # which no rule accepts, and some only warn about
         raise ConfigError(f"{flag} takes one value, not a list or mapping")
     text = node.value.strip()
     if field:
-        kind = field_type(field)
-        try:
-            value = _TRUTH[text.lower()] if kind is bool else kind(text)
-        except (KeyError, ValueError):
-            value = text
-        return checked(field, value)
+        return checked(field, _read(field_type(field), text))
     if flag == "--version" and text != str(VERSION):
         raise ConfigError(f"version {text} is not supported: this specjax reads version {VERSION}")
     if flag in peer_flags.SWITCHES:
         if text.lower() not in _TRUTH:
             raise ConfigError(f"{flag} must be true or false, got {text!r}")
+        if flag == "--enable-prefix-caching":  # the one switch whose false is not the default
+            return _TRUTH[text.lower()]
         return _TRUTH[text.lower()] or None
     return text
+
+
+def _as_json(node: yaml.MappingNode) -> str:
+    values: dict[str, Any] = {}
+    for key, item in node.value:
+        name = str(key.value).replace("-", "_")
+        if name in values:
+            raise ConfigError(f"{name!r} is set twice")
+        if not isinstance(item, yaml.ScalarNode):
+            values[name] = ["a list or mapping"]  # which no key takes
+        else:
+            values[name] = None if item.tag.endswith(":null") else _read(vllm_flags.KINDS.get(name, str), item.value)
+    return json.dumps(values)
+
+
+def _read(kind: type, text: str) -> Any:
+    """The text as this type, or as it is, for the check that follows to name."""
+    try:
+        return _TRUTH[text.lower()] if kind is bool else kind(text)
+    except (KeyError, ValueError):
+        return text

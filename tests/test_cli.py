@@ -74,9 +74,54 @@ def test_vllm_spellings():
     )
 
 
+def chain(drafts):
+    return f"--speculative-num-steps {drafts} --speculative-eagle-topk 1 --speculative-num-draft-tokens {drafts + 1}"
+
+
+@pytest.mark.parametrize(
+    ("vllm", "sglang"),
+    [
+        ("--no-enable-prefix-caching --max_model_len=64", "--disable-radix-cache --context-length 64"),
+        ("--enable-prefix-caching", ""),
+        ("-tp 2 --nnodes 2 --master-addr ::1 --master-port 9", "--tp 2 --nnodes 2 --dist-init-addr [::1]:9"),
+        ("--master-addr a --headless", "--dist-init-addr a:29501"),
+        (
+            '--speculative-config {"method":"eagle3","model":"d","num_speculative_tokens":3,"revision":null}',
+            f"--speculative-algo EAGLE3 --speculative-draft d {chain(3)}",
+        ),
+        (
+            '-tp 2 -sc {"model":"d","draft_tensor_parallel_size":1,"draft_sample_method":"probabilistic"}',
+            "--tp 2 --speculative-draft d --speculative-draft-tp-size 1 --speculative-use-rejection-sampling",
+        ),
+        (
+            '-sc {"model":"[ngram]","num_speculative_tokens":4,"prompt_lookup_min":2}',
+            f"--speculative-algo NGRAM --speculative-ngram-max-trie-depth 2 {chain(4)}",
+        ),
+        (
+            '-sc {"method":"dspark","model":".","subfolder":"d","num_speculative_tokens":7,'
+            '"enable_adaptive_verification":true}',
+            "--speculative-algo DSPARK --speculative-draft d",
+        ),
+    ],
+)
+def test_vllm_flags_that_are_more_than_a_name(vllm, sglang):
+    assert parse(f"m {vllm}") == parse(f"m {sglang}")
+
+
+def test_vllm_flags_in_a_file(config):
+    file = config(
+        "speculative-config:\n  model: d\n  revision: 0123\n  num_speculative_tokens: 2\n"
+        "enable-prefix-caching: false\nmaster-addr: a"
+    )
+    same = f"--speculative-draft d --speculative-draft-model-revision 0123 {chain(2)} --disable-radix-cache"
+    assert parse(f"m {file} --master-port 9") == parse(f"m {same} --dist-init-addr a:9")
+    replaced = parse(f'm {file} --enable-prefix-caching -sc {{"model":"e"}}')
+    assert replaced == parse("m --speculative-draft e --dist-init-addr a:29501")
+
+
 def test_flags_that_ask_for_what_the_engine_does():
     line = (
-        "--tp 1 --dp-size 1 --node-rank 0 --load-format auto --kv-cache-dtype AUTO --disable-radix-cache "
+        "--ep-size 1 --enable-metrics --enable-auto-tool-choice --load-format auto --kv-cache-dtype AUTO "
         "--speculative-accept-threshold-acc 1.0 --speculative-draft-model-quantization unquant --speculative-adaptive m"
     )
     assert parse(line) == parse("m")
@@ -91,10 +136,25 @@ def test_flags_that_only_warn(flags, caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--tp-size 2", "--tp-size is supported only as 1"),
+        ("--ep-size 2", "--ep-size is supported only as 1"),
+        ("--speculative-algo NEXTN", "--speculative-algorithm NEXTN is not supported"),
+        ("--tool-call-parser mistral", "--tool-call-parser mistral is not supported; choose from"),
+        ("--master-port 1", "--master-port needs --master-addr"),
+        ("--api-key=", "--api-key must be"),
+        ("--enable-prefix-caching --disable-radix-cache", "but --enable-prefix-caching makes it False"),
         ("--speculative-accept-threshold-single 0.9", "lossless"),
-        ("--speculative-config {}", "--speculative-config is not supported"),
-        ("--enable-metrics", "--enable-metrics is not supported"),
+        ("--speculative-config {}", "needs a method or a model"),
+        ("--speculative-config {method:ngram}", "not valid JSON"),
+        ("--speculative-config []", "must be a JSON object"),
+        ('-sc {"method":"mtp"}', "method mtp is not supported"),
+        ('-sc {"model":"d","rejection_sample_method":"synthetic"}', "rejection_sample_method synthetic is not"),
+        ('-sc {"model":"d","quantization":"fp8"}', "quantization fp8 is not supported"),
+        ('-sc {"model":"a/b","subfolder":"c"}', "subfolder is supported only"),
+        ('-sc {"model":"d","num_speculative_tokens":"3"}', "num_speculative_tokens must be an integer"),
+        ('-sc {"model":"d","num_speculative_tokens":0}', "num_speculative_tokens must be between"),
+        ('-sc {"model":"d","num_speculative_tokens_per_batch_size":[]}', "per_batch_size is not supported"),
+        ('-sc {"model":"d","tokens":1}', "tokens is not supported"),
+        ('-sc {"model":"d"} --speculative-draft e', "-model-path is e, but --speculative-config makes it d"),
         ("--speculative-adaptive --speculative-num-steps 3", "leave out --speculative-num-steps,"),
         ("--page 4", "unknown flag --page; did you mean --page-size?"),
         ("--page-size x", "--page-size"),
@@ -109,9 +169,13 @@ def test_a_bad_flag_is_named(error_of, line, message):
     assert message in error_of(line)
 
 
-def test_a_refused_key_is_not_echoed(error_of):
-    message = error_of("--api-key hunter2")
-    assert "--api-key is not supported" in message and "hunter2" not in message
+def test_the_key_may_come_from_the_environment_and_is_not_shown(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    assert parse("m").api_key == "theirs"
+    monkeypatch.setenv("SPECJAX_API_KEY", "ours")
+    settings = parse("m --api-key hunter2")
+    assert (parse("m").api_key, settings.api_key) == ("ours", "hunter2")
+    assert "hunter2" not in repr(settings) + repr(cli.engine_options(settings))
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -147,7 +211,9 @@ def test_a_tool_keeps_its_own_flags_and_tolerates_the_servers_keys(config):
         ("page_size: 1.5", "--page-size must be an integer"),
         ("port: [1]", "--port takes one value"),
         ("incremental_streaming_output: 2", "must be true or false"),
-        ("speculative_config: {method: eagle}", "--speculative-config is not supported"),
+        ("speculative_config: {model: [d]}", "model must be text"),
+        ("speculative_config: {model: d, model: e}", "'model' is set twice"),
+        ("speculative_drafter: a:b", "must be given on the command line"),
         ("# nothing", "is empty"),
         ("- a", "setting: value"),
         ("a: [", "not valid YAML"),
