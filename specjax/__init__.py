@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from specjax.drafters.tree import Shape, Tree
     from specjax.engine.engine import Engine
     from specjax.engine.params import SamplingParams
-    from specjax.errors import ConfigError, EngineError, RequestError, SpecjaxError
+    from specjax.errors import ConfigError, EngineError, QueueFullError, RequestError, SpecjaxError
     from specjax.loading import load
     from specjax.step.inputs import start
     from specjax.step.steps import decode_step, draft, prefill, verify
@@ -19,6 +19,7 @@ __all__ = [
     "Drafter",
     "Engine",
     "EngineError",
+    "QueueFullError",
     "RequestError",
     "Run",
     "SamplingParams",

@@ -1,5 +1,6 @@
-"""The engine with scripted and real drafters. Hazards 1 to 6, 12, 13, 22 to 25, 31 and 35."""
+"""The engine with scripted and real drafters."""
 
+import itertools
 import json
 import shutil
 import subprocess
@@ -14,7 +15,9 @@ from flax import nnx
 
 from specjax import ConfigError, Drafter, Engine, EngineError, RequestError, Shape, Tree
 from specjax.check import Rotation
+from specjax.engine.plan import make_plan
 from specjax.engine.programs import Step
+from specjax.settings import Settings
 from tests.checkpoints import save_model
 from tests.support import EOS, LLAMA, QWEN, draft_path, expected, outputs_of, prompts_of
 
@@ -100,7 +103,10 @@ def tuned(tmp_path_factory):
     folder = Path(shutil.copytree(QWEN, tmp_path_factory.mktemp("short") / "model"))
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"max_position_embeddings": 32}))
-    with Engine(LLAMA, speculative_draft_model_path=folder, **COMMON | {"max_running_requests": 2}) as engine:
+    with pytest.MonkeyPatch.context() as patch:  # fewer programs to compile
+        patch.setattr("specjax.drafters.standalone.Standalone.shapes", lambda _: (Shape(5, 2, 10), Shape.chain(1)))
+        engine = Engine(LLAMA, speculative_draft_model_path=folder, **COMMON | {"max_running_requests": 2})
+    with engine:
         yield engine
 
 
@@ -186,8 +192,39 @@ def test_hazard_22_tiles_and_chunks_leave_the_drafts_alone(eagle):
     read = 0
     for i, round in enumerate(case["rounds"][:-1], 1):
         read += round["accepted"] + 1
+        assert eagle.flush_cache(60)
         reply = eagle.generate(case["prompt_ids"] + case["output_ids"][:read], {"temperature": 0, "max_new_tokens": 50})
         assert reply["meta_info"]["spec_verify_ct"] == len(case["rounds"]) - i
+
+
+def test_hazard_21_a_hit_brings_the_rounds_of_a_cold_start(eagle):
+    """Pages hold one token here, so every hit ends on an edge: after a prompt, and within cached output."""
+    case = expected(draft_path("eagle3-safeailab"), "expected_tree.json")["cases"][0]
+    ends = itertools.accumulate((round["accepted"] + 1 for round in case["rounds"][:-1]), initial=0)
+    assert eagle.flush_cache(60)
+    for i, end in enumerate(ends):
+        prompt = case["prompt_ids"] + case["output_ids"][:end]
+        meta = eagle.generate(prompt, {"temperature": 0, "max_new_tokens": 96 - end})["meta_info"]
+        assert (meta["cached_tokens"], meta["spec_verify_ct"]) == (len(prompt) - 1 if i else 0, len(case["rounds"]) - i)
+        eagle.generate([*prompt[:-1], 700], {"max_new_tokens": 3})  # another token after the same pages
+
+
+def test_hazard_21_a_standalone_draft_reads_cached_pages_that_plain_rounds_wrote(tuned, texts, monkeypatch):
+    params, tuner = {"temperature": 0, "max_new_tokens": 12}, tuned._worker.core.tuner
+
+    def reply(prompt, option, **more):
+        monkeypatch.setattr(tuner, "choose", lambda options, _: options[option])
+        return tuned.generate(prompt, params | more)
+
+    assert tuned.flush_cache(60)
+    cold = reply(texts[4][:70], 0)
+    assert tuned.flush_cache(60)
+    reply(texts[1][:100], 0)  # leaves another text's draft state in the pages
+    assert tuned.flush_cache(60)
+    reply(PROMPTS[4], -1, max_new_tokens=60)
+    warm = reply(texts[4][:70], 0)
+    assert (cold["meta_info"]["cached_tokens"], warm["meta_info"]["cached_tokens"]) == (0, 64)
+    assert figures(warm) == figures(cold) and cold["meta_info"]["spec_accept_length"] > 2
 
 
 def test_hazards_12_and_23_a_seed_survives_batching_and_preemption(eagle, plain):
@@ -245,7 +282,7 @@ def test_hazards_6_and_31_any_tuner_decision_gives_the_same_text_and_compiles_no
     monkeypatch.setattr(core.tuner, "choose", lambda options, _: options[min(next(turns) % 11, len(options) - 1)])
     assert ids(tuned.generate(prompts, params)) == wanted
     assert ids([tuned.generate(prompts[3], params[3])]) == wanted[3:4]
-    assert set(core.rounds) == set(core.plan.decodes)
+    assert set(core.rounds) == set(core.plan.decodes) and tuned.stats().cached_tokens
     assert not events
     jax.jit(lambda x: x + 1)(1)
     assert any("compile" in event for event in events), "the listener must hear a compilation"
@@ -355,11 +392,27 @@ NGRAM, DSPARK = {"speculative_algorithm": "ngram"}, {"speculative_draft_model_pa
         (DSPARK | {"speculative_use_rejection_sampling": True, "speculative_eagle_topk": 2}, "needs a chain"),
         (DSPARK | {"speculative_num_draft_tokens": 9}, "a chain of 7 drafts has 8 nodes"),
         (DSPARK | {"speculative_num_steps": 8}, "a block holds 7"),
+        ({"logits_processors": {"p": "os.system"}}, "must map names to functions"),
+        ({"logits_processors": {"p": lambda logits, *_: logits.max()}}, "'p' must return 768 logits"),
+        ({"logits_processors": {"p": lambda logits, text, n, _: logits if n else 0}}, "'p' cannot be traced"),
+        ({"logits_processors": {"p": max}, "disable_logit_features": True}, "cannot go with disable_logit_features"),
     ],
 )
 def test_a_bad_setting_fails_at_start(settings, message):
     with pytest.raises(ConfigError, match=message):
         Engine(QWEN, **settings)
+
+
+@pytest.mark.parametrize(
+    "state, in_pages, disabled, caching",
+    [((), False, False, True), ((), False, True, False), (0.0, False, False, False), (0.0, True, False, True)],
+)
+def test_the_prefix_cache_is_off_on_request_or_if_the_drafter_would_miss_tokens(
+    state, in_pages, disabled, caching, plain
+):
+    own = type("Own", (Scripted,), {"init": lambda *_: state, "state_in_pages": in_pages})
+    settings = Settings(model_path=LLAMA, disable_radix_cache=disabled)
+    assert make_plan(settings, plain.pair._replace(drafter=own([[0]]))).caching == caching
 
 
 def test_the_engine_imports_without_the_servers_packages():

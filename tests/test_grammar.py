@@ -1,4 +1,4 @@
-"""Masks for trees of drafts, against a fresh matcher for each node. Hazard 15. No device."""
+"""Masks for trees of drafts, against a fresh matcher for each node. No device."""
 
 import json
 import random

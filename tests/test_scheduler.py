@@ -1,6 +1,6 @@
 """The host's loop over a make-believe device that keeps tokens in pages, and so notices a page that is misused.
 
-Hazards 21, 23, 24, 34 and 35, and the counters. Nothing is compiled.
+Nothing is compiled.
 """
 
 import logging
@@ -14,7 +14,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule
 
-from specjax import EngineError, SamplingParams, Shape
+from specjax import EngineError, RequestError, SamplingParams, Shape
 from specjax.engine.core import Core
 from specjax.engine.logprobs import LogprobLists
 from specjax.engine.plan import Plan, Program
@@ -127,7 +127,7 @@ def finish(core, *requests):
 
 
 class Serving(RuleBasedStateMachine):
-    """The pool holds one longest request, so arrivals force preemption and eviction."""
+    """The pool holds one longest request, so arrivals also force preemption and eviction."""
 
     @initialize(
         page_size=st.sampled_from([1, 3, 8]),
@@ -162,10 +162,16 @@ class Serving(RuleBasedStateMachine):
         for _ in range(steps):
             self.core.step()
 
-    @rule(rank=st.integers(0, 5))
-    def flush(self, rank):
+    @rule(rank=st.integers(0, 2))
+    def preempt(self, rank):
         for scheduler in self.core.ranks.schedulers[rank : rank + 1]:
-            scheduler.flush()
+            if scheduler.seats:
+                scheduler.preempt()
+
+    @rule(rank=st.integers(0, 2), pages=st.integers(1, 8))
+    def evict(self, rank, pages):
+        for scheduler in self.core.ranks.schedulers[rank : rank + 1]:
+            scheduler.evict(pages)
 
     @invariant()
     def every_page_is_free_or_private_or_cached(self):
@@ -226,6 +232,14 @@ def test_choices_of_a_long_prompt_read_it_once():
     assert ([request.cached for request in requests], core.runner.read) == ([0, 40, 40], 43)
 
 
+def test_a_request_goes_to_the_rank_that_has_its_prefix_unless_that_is_full():
+    core, (a, b) = make_core(tokens=200, ranks=2), ([token] * 33 for token in (1, 2))
+    finish(core, make_request(a, 2), make_request(b, 2))
+    requests = [make_request(prompt, 2) for prompt in (b, a, b, b, b)]
+    finish(core, *requests)
+    assert [request.cached for request in requests] == [32, 32, 32, 32, 0]
+
+
 def test_hazard_20_pages_beside_a_nan_are_not_cached():
     core, spoilt, sound = make_core(), make_request([1] * 7 + [NAN, 2], 2), make_request([1] * 7 + [3, 2], 2)
     finish(core, spoilt)
@@ -236,10 +250,11 @@ def test_hazard_20_pages_beside_a_nan_are_not_cached():
 def test_the_counters_add_up_to_the_replies(caplog):
     core, parts = make_core(tokens=200), []
     requests = [make_request([i + 1] * 33, 25, start, parts) for i, start in enumerate((None, -1, None))]
-    core.meter.log_line(0)
     finish(core, *requests)
     with caplog.at_level(logging.INFO):
-        core.meter.log_line(0)
+        core.meter.log_line()
+        core.meter.log_line()
+    assert len(caplog.records) == 1, "an idle engine is silent"
     stats, ends = core.meter.stats(), [part["meta_info"] for part in parts if part["meta_info"]["finish_reason"]]
     keys = ("spec_verify_ct", "spec_num_proposed_drafts", "spec_num_correct_drafts")
     passes, offered, accepted = (sum(end[key] for end in ends) for key in keys)
@@ -263,9 +278,7 @@ def stuck():
 
         def add(count, limited=True):
             requests = [make_request([1] * 30, 5) for _ in range(count)]
-            for request in requests:
-                request.on_reply = lambda _, r=request: r.finish_reason and (worker.finished(r), ended.release())
-            worker.add(requests, limited)
+            worker.add(requests, lambda _, part: part["meta_info"]["finish_reason"] and ended.release(), limited)
             return requests
 
         made.append(worker)
@@ -288,6 +301,35 @@ def test_hazard_35_the_watchdog_fails_a_step_that_blocks(stuck):
     rig.go.set()
     rig.worker._thread.join(60)
     assert not rig.ended.acquire(blocking=False), "the step's late result must not end a request again"
+
+
+def test_a_lost_host_fails_the_open_requests_while_their_step_still_waits(stuck):
+    rig = stuck()
+    requests = rig.add(5)
+    rig.worker.fail("another host has died")
+    assert all(r.finish_reason["message"] == "the engine stopped: another host has died" for r in requests)
+
+
+def test_the_log_line_comes_at_its_interval(stuck, caplog):
+    logged, logger = threading.Event(), logging.getLogger("specjax.engine.stats")
+    logger.addFilter(notice := lambda record: "1 running, 0 waiting" in record.getMessage() and logged.set())
+    with caplog.at_level(logging.INFO):
+        stuck(log_interval=0.01).add(1)
+        assert logged.wait(60)
+    logger.removeFilter(notice)
+
+
+def test_a_request_runs_only_once(stuck):
+    rig, fresh = stuck(), make_request([1], 1)
+    rig.worker.abort([fresh])  # not submitted, so nothing happens
+    (used,) = rig.add(1)
+    for _ in ("while it is open", "and once it has ended"):
+        for requests in ([fresh, used], [fresh, fresh]):
+            with pytest.raises(RequestError, match="only once"):
+                rig.worker.add(requests, print, True)
+        rig.go.set()
+        assert rig.worker.flush(60)
+    assert (len(used.output), fresh.finish_reason) == (5, None)
 
 
 def test_a_full_queue_refuses_and_a_busy_engine_does_not_flush(stuck):

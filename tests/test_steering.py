@@ -1,8 +1,9 @@
-"""Penalties, bias, processors, logprobs and grammars under speculation. Hazards 10, 11, 13, 14, 15, 20, 23 and 31.
+"""Penalties, bias, processors, logprobs and grammars under speculation.
 
 The reference is one causal pass over the finished text, with each rule applied position by position in NumPy.
 """
 
+import collections
 import dataclasses
 import functools
 import itertools
@@ -13,13 +14,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from scipy.special import log_softmax
+from scipy.special import log_softmax, softmax
+from scipy.stats import kstest
 
 import specjax
 from kernels_pallas.accept import gumbel
 from specjax import Engine, EngineError, RequestError
 from specjax.engine import plan
+from specjax.engine.intake import Intake
 from specjax.sampling import Sampling, seed_words
+from specjax.settings import Settings
 from tests.support import EOS, LLAMA, QWEN, draft_path, outputs_of, prompts_of
 
 CONTEXT, VOCAB = 128, 768
@@ -31,7 +35,7 @@ TREE = {"speculative_num_steps": 4, "speculative_eagle_topk": 3, "speculative_nu
 QUICK = {"eagle tree": (LLAMA, EAGLE | TREE)}
 SLOW = {
     "ragged dspark tree": (QWEN, TREE | {"speculative_draft_model_path": draft_path("dspark-deepspec")}),
-    "rejection": (LLAMA, EAGLE | CHAIN | {"speculative_use_rejection_sampling": True}),
+    "rejection": (LLAMA, EAGLE | CHAIN | {"speculative_use_rejection_sampling": True, "tp_size": 2, "cp_size": 2}),
     "tuned standalone": (LLAMA, {"speculative_draft_model_path": QWEN}),
     "ngram mesh": (LLAMA, CHAIN | {"speculative_algorithm": "NGRAM", "dp_size": 2, "tp_size": 2}),
 }
@@ -78,10 +82,8 @@ def steered_logits(engine, prompt, output, params):
     for i, row in enumerate(rows):
         for token in set(prompt + output[:i]):
             row[token] *= params.get("repetition_penalty", 1) ** (-1 if row[token] > 0 else 1)
-        for token in set(output[:i]):
-            row[token] -= params.get("frequency_penalty", 0) * output[:i].count(token) + params.get(
-                "presence_penalty", 0
-            )
+        for token, count in collections.Counter(output[:i]).items():
+            row[token] -= params.get("frequency_penalty", 0) * count + params.get("presence_penalty", 0)
         for token, bias in params.get("logit_bias", {}).items():
             row[int(token)] += bias
         if back := params.get("custom_params", {}).get("no_echo"):
@@ -94,10 +96,11 @@ def steered_logits(engine, prompt, output, params):
 def assert_drawn_from(rows, engine, prompt, output, params):
     """Each token is the best of its row: with the seed's noise, and among those that the filters leave."""
     if temperature := params["temperature"]:
-        probs = np.exp(log_softmax(rows / temperature, 1))
-        above = (probs[:, None] > probs[..., None] * (1 + 1e-4))  # fmt: skip
-        kept = (above.sum(2) < params.get("top_k", VOCAB)) & (probs >= params.get("min_p", 0) * probs.max(1)[:, None])
-        rows = np.where(kept & ((above * probs[:, None]).sum(2) < params.get("top_p", 2)), rows, -np.inf)
+        probs = softmax(rows / temperature, 1)
+        ordered = -np.sort(-probs)
+        kept = (np.arange(VOCAB) < params.get("top_k", VOCAB)) & (ordered >= params.get("min_p", 0) * ordered[:, :1])
+        kept &= ordered.cumsum(1) - ordered < params.get("top_p", 2)
+        rows = np.where(probs >= np.where(kept, ordered, 1).min(1, keepdims=True), rows, -np.inf)
         if engine.kind == "rejection":  # which draws other noise
             assert np.isfinite(rows[np.arange(len(output)), output]).all()
             return
@@ -124,20 +127,40 @@ def test_hazard_10_bias_and_filters_reach_drafted_positions(engine):
     params = [{"logit_bias": {str(token): -100 for token in OUTPUTS[0][3:30:4]}}, {"logit_bias": {40: 9.5, 41: 9}}]
     for option in ({"top_k": 3}, {"top_p": 0.8}, {"min_p": 0.1}):
         params += [option | {"temperature": 3, "logit_bias": {OUTPUTS[0][1]: -100}}, option | {"temperature": 3}]
-    replies = run_and_check(engine, [PROMPTS[0]] * len(params), params)
+    replies = run_and_check(engine, [PROMPTS[0]] * len(params), [own | {"max_new_tokens": 24} for own in params])
     assert not set(replies[0]["output_ids"]) & set(OUTPUTS[0][3:30:4])
     assert len({tuple(reply["output_ids"]) for reply in replies}) >= 7 and accepted(replies) > 10
 
 
-def test_hazard_11_each_node_counts_its_own_ancestors(engine):
+@pytest.mark.parametrize("text", ["", pytest.param("a a a a", marks=pytest.mark.slow)])
+def test_hazard_11_each_node_counts_its_own_ancestors(engine, text):
     params = [{"frequency_penalty": value} for value in (0.5, 2, -2)] + [{"presence_penalty": v} for v in (2, -2)]
     params += [{"repetition_penalty": value} for value in (3, 0.5)] + [{"custom_params": {"no_echo": [2, 30]}}]
     params += [{"temperature": 1.5, "frequency_penalty": -1, "presence_penalty": 1, "repetition_penalty": 1.3}]
-    before = engine.stats().preemptions
-    for prompt in (engine.tokenizer.encode("a a a a"), PROMPTS[4]):
-        replies = run_and_check(engine, [prompt] * 10, [own | {"ignore_eos": True} for own in [*params, {}]])
-        assert len({tuple(reply["output_ids"]) for reply in replies}) > 4 and accepted(replies) > 10
-    assert engine.stats().preemptions > before  # hazard 23
+    before, prompt = engine.stats().preemptions, engine.tokenizer.encode(text) or PROMPTS[4]
+    replies = run_and_check(engine, [prompt] * 10, [own | {"ignore_eos": True} for own in [*params, {}]])
+    assert len({tuple(reply["output_ids"]) for reply in replies}) > 4 and accepted(replies) > 10
+    assert text or engine.stats().preemptions > before  # hazard 23: four of the longer requests do not fit
+
+
+@pytest.mark.slow
+def test_rejection_sampling_draws_from_the_steered_distribution(engine):
+    """A token's place in its row's cumulative distribution is uniform, but not in that of the raw logits."""
+    if engine.kind != "rejection":
+        pytest.skip("under shared noise, every token is checked")
+    params = {"temperature": 1.2, "frequency_penalty": 1, "repetition_penalty": 1.3, "ignore_eos": True}
+    replies = run_and_check(engine, PROMPTS * 2, [params] * 2 * len(PROMPTS))
+
+    def fit(params, luck):
+        places = []
+        for prompt, output in zip(PROMPTS * 2, (reply["output_ids"] for reply in replies), strict=True):
+            probs = softmax(steered_logits(engine, prompt, output, params) / 1.2, 1)
+            own = probs[np.arange(len(output)), output]
+            places += [*((probs * (probs > own[:, None])).sum(1) + own * luck.random(len(own)))]
+        return kstest(places, "uniform").pvalue
+
+    assert fit(params, np.random.default_rng(0)) > 0.01 > 1e-6 > fit({}, np.random.default_rng(0))
+    assert accepted(replies) > 100
 
 
 def test_a_processor_sees_each_nodes_own_text(engine):
@@ -189,7 +212,7 @@ def test_hazard_14_output_logprobs(engine):
     assert 0 < accepted(replies) < sum(reply["meta_info"]["spec_num_proposed_drafts"] for reply in replies)
 
 
-@pytest.mark.parametrize("new", [0, 3])
+@pytest.mark.parametrize("new", [3, pytest.param(0, marks=pytest.mark.slow)])
 def test_prompt_logprobs_also_on_a_cache_hit(engine, new):
     text, cases = PROMPTS[4] + OUTPUTS[4], [(80, 0), (80, 41), (80, 79), (80, 80), (33, 1), (2, 0), (1, 0)]
     engine.generate(text, {"max_new_tokens": 1})
@@ -219,7 +242,7 @@ GRAMMARS = [
 ]
 
 
-@pytest.mark.parametrize("temperature", [0, 1.3])
+@pytest.mark.parametrize("temperature", [0, pytest.param(1.3, marks=pytest.mark.slow)])
 def test_hazard_15_a_grammar_masks_every_node(engine, temperature):
     """The model would write other fields, so some drafts are illegal, and the object closes within a run."""
     params = [own | {"temperature": temperature, "sampling_seed": 5, "max_new_tokens": 100} for own, _ in GRAMMARS]
@@ -239,10 +262,10 @@ def test_hazard_15_a_grammar_masks_every_node(engine, temperature):
 def test_hazard_15_a_grammar_starts_where_the_reasoning_ends(engine):
     free = engine.generate(PROMPTS[4], {"temperature": 0, "max_new_tokens": 14})["output_ids"]
     markers = [engine.tokenizer.decode(free[end - 3 : end]) for end in range(4, 14)]  # at every offset of a run
-    params = [{"temperature": 0, "json_schema": SCHEMA, "grammar_after": m, "max_new_tokens": 100} for m in markers]
+    params = [{"temperature": 0, "regex": "![a-z]{3}!", "grammar_after": m, "max_new_tokens": 20} for m in markers]
     for end, reply in enumerate(engine.generate([PROMPTS[4]] * len(params), params), 4):
         assert reply["output_ids"][:end] == free[:end]
-        assert re.fullmatch(r"\s*" + GRAMMARS[0][1], reply["text"][len(engine.tokenizer.decode(free[:end])) :])
+        assert re.fullmatch("![a-z]{3}!", reply["text"][len(engine.tokenizer.decode(free[:end])) :])
 
 
 def test_a_structural_tag_and_a_finished_grammar_below_the_minimum_length(engine):
@@ -265,12 +288,35 @@ def test_hazards_13_and_31_mixed_rows_equal_their_solo_runs_and_compile_nothing(
         return reply["output_ids"], reply["meta_info"]["spec_correct_drafts_histogram"]
 
     jax.monitoring.register_event_duration_secs_listener(listen)
+    before = engine.stats()
+    engine.generate([PROMPTS[0]] * 2, {"max_new_tokens": 1})
+    engine.generate(PROMPTS[:8], {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True})
+    assert engine.stats().preemptions > before.preemptions and engine.stats().cached_tokens > before.cached_tokens
     together = [*map(figures, engine.generate(PROMPTS[:7], params))]
     alone = [figures(engine.generate(*request)) for request in zip(PROMPTS, params, strict=False)]
     jax.monitoring.unregister_event_duration_listener(listen)
     assert not events
     assert [ids for ids, _ in together] == [ids for ids, _ in alone]
     assert together == alone or engine.kind.startswith(("ragged", "tuned"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("steering", [{}, {"logit_bias": {5: 0}}], ids=["fast", "steered"])
+def test_hazard_21_a_hit_changes_neither_text_nor_acceptance(engine, steering):
+    """The first 48 tokens end on a page's edge. They repeat, so NGRAM too drafts from what the hit spares."""
+    shared, params = (PROMPTS[0] + OUTPUTS[0])[:48], {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
+    prompts = [shared + tail for tail in (PROMPTS[0], PROMPTS[1], PROMPTS[0])]
+
+    def run(prompt, flush):
+        assert not flush or engine.flush_cache(60)
+        engine.generate([700] * 44, {"max_new_tokens": 1})  # overwrites the slot's history
+        reply = engine.generate(prompt, params | steering)
+        return reply["meta_info"]["cached_tokens"], reply["output_ids"], accepted([reply])
+
+    cold, warm = [run(prompt, True) for prompt in prompts], [run(prompt, False) for prompt in prompts[1:]]
+    assert not any(cached for cached, *_ in cold) and all(cached >= 48 for cached, *_ in warm)
+    compared = slice(1, 2 if engine.kind.startswith("tuned") else 3)
+    assert [found[compared] for found in warm] == [found[compared] for found in cold[1:]] and warm[1][2] > 4
 
 
 def test_steering_costs_no_acceptance(engine):
@@ -295,6 +341,13 @@ def test_hazard_20_nan_fails_only_its_request(engine):
     with pytest.raises(EngineError, match="NaN"):
         engine.generate(PROMPTS[0], spoilt)
     assert engine.failure is None
+
+
+def test_the_setting_for_raw_logprobs_gives_way_to_a_request(engine):
+    intake = Intake(Settings(model_path=LLAMA, return_original_logprob=True), engine._plan, engine.tokenizer, VOCAB, [])
+    for asked, raw in ((None, True), (False, False)):
+        params = specjax.SamplingParams(max_new_tokens=1, original_logprobs=asked)
+        assert intake.requests([5], params, None, [0])[0].original_logprobs == raw
 
 
 def test_choices_streamed_parts_and_aborts(engine):

@@ -1,4 +1,4 @@
-"""Streaming text in runs of any length. Hazards 3 and 32."""
+"""Streaming text in runs of any length."""
 
 import pytest
 from hypothesis import given, settings

@@ -1,4 +1,4 @@
-"""Building, trimming and committing trees. Hazards 16, 17, 19, 20 and 22."""
+"""Building, trimming and committing trees."""
 
 import dataclasses
 
@@ -160,6 +160,19 @@ def test_hazard_20_nan_stays_where_it_is():
     wanted = outputs_of(LLAMA)
     assert outputs_in(state, prompts) == [wanted[0][:20], wanted[1][:20], [wanted[2][0], FAILED]]
     assert passes < 10
+
+
+@pytest.mark.parametrize("name", [EAGLE, "dspark-deepspec"])
+def test_hazard_21_a_shared_page_leaves_the_draft_logits_alone(name):
+    """Row 0 writes the first page and goes on with one text. The others find that page, and go on with any."""
+    pair, prompts = load_draft(name), [TEXTS[0][:16] + TEXTS[i][16:n] for i, n in ((0, 33), (4, 20), (0, 18), (2, 17))]
+    cold = specjax.draft(pair, *prefilled(pair, prompts, chunk_size=16), Shape.chain(3))[1]
+    state, batch, chunks = specjax.start(pair, prompts, chunk_size=16)
+    batch, writer = batch._replace(page_table=batch.page_table.at[:, 0].set(0)), np.arange(4) == 0
+    for chunk, rows in [*((chunk, writer) for chunk in chunks), (chunks[1], ~writer)]:
+        chunk = chunk._replace(batch=batch, counts=chunk.counts * rows, final=chunk.final & rows)
+        state, _ = specjax.prefill(pair, state, chunk)
+    np.testing.assert_allclose(specjax.draft(pair, state, batch, Shape.chain(3))[1].logits, cold.logits, atol=1e-4)
 
 
 @pytest.mark.parametrize("name", [EAGLE, "dspark-deepspec"])

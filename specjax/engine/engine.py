@@ -1,7 +1,6 @@
 """The engine as Python programs and the server use it."""
 
 import dataclasses
-import functools
 import logging
 import queue
 import weakref
@@ -13,10 +12,11 @@ from specjax.engine import startup
 from specjax.engine.core import Core
 from specjax.engine.encode import encode_chat
 from specjax.engine.intake import Intake, Params, Prompt, read_params
+from specjax.engine.processors import check_processors
 from specjax.engine.request import Reply, Request, extend
 from specjax.engine.stats import Stats
 from specjax.engine.worker import Worker
-from specjax.errors import ConfigError, EngineError, RequestError
+from specjax.errors import EngineError, RequestError
 from specjax.settings import Settings
 from specjax.step.steering import Processor
 
@@ -40,15 +40,17 @@ class Engine:
         **settings: Any,
     ) -> None:
         self.settings = Settings.from_dict({"model_path": model_path, **settings})
-        processors = self._processors(logits_processors or {})
         loading.prepare_jax()
-        vocab_size = loading.target_config(self.settings).vocab_size
+        config = loading.target_config(self.settings)
+        processors = check_processors(logits_processors or {}, self.settings, config)
         self.tokenizer = loading.load_tokenizer(self.settings)
         self.generation_config = loading.generation_config(self.settings)
         ends = {*self.generation_config["eos_token_id"], self.tokenizer.eos_token_id}
 
         self.pair, runner = startup.lead(self.settings, drafter, progress, processors)
-        self._intake = Intake(self.settings, runner.plan, self.tokenizer, vocab_size, sorted(ends - {None}))
+        if not runner.plan.caching and not self.settings.disable_radix_cache:
+            log.warning("The prefix cache is off, as the drafter has state and does not set state_in_pages")
+        self._intake = Intake(self.settings, runner.plan, self.tokenizer, config.vocab_size, sorted(ends - {None}))
         self._plan, self._worker = runner.plan, Worker(Core(runner), self.settings)
         runner.device.on_lost(self._worker.fail)
         self._close = weakref.finalize(self, self._worker.close)
@@ -119,11 +121,11 @@ class Engine:
         Each request's last part has a `finish_reason`, of type `abort` if it was aborted or failed.
         If the queue has no room for them all, it starts none and raises `QueueFullError`.
         """
-        self._submit(requests, on_reply, limited=True)
+        self._worker.add(requests, on_reply, limited=True)
 
     def abort(self, requests: Sequence[Request]) -> None:
         """Ends those of the requests that are unfinished, and frees their pages."""
-        self._worker.abort([request for request in requests if not request.finish_reason])
+        self._worker.abort(requests)
 
     def abort_request(self, rid: str | None = None, *, abort_all: bool = False) -> None:
         """Ends the open requests that have this id, or all."""
@@ -174,34 +176,9 @@ class Engine:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _processors(self, given: Mapping[str, Processor]) -> tuple[tuple[str, Processor], ...]:
-        if not isinstance(given, Mapping) or not all(isinstance(k, str) and callable(f) for k, f in given.items()):
-            raise ConfigError("logits_processors must map names to functions")
-        if given and self.settings.disable_logit_features:
-            raise ConfigError("logits_processors cannot go with disable_logit_features")
-        if given and (self.settings.nnodes > 1 or self.settings.distributed):
-            raise ConfigError("logits_processors run on one host only: the others would lack them")
-        return tuple(given.items())
-
-    def _submit(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None], limited: bool) -> None:
-        worker = self._worker
-
-        def deliver(index: int, part: Reply) -> None:
-            if part["meta_info"]["finish_reason"]:
-                worker.finished(requests[index])
-            try:
-                on_reply(index, part)
-            except Exception:  # one caller's fault must not stop the engine
-                log.exception("Aborting request %s, whose callback failed", requests[index].id)
-                worker.abort([requests[index]])
-
-        for index, request in enumerate(requests):
-            request.on_reply = functools.partial(deliver, index)
-        worker.add(requests, limited)
-
     def _run(self, requests: list[Request]) -> Iterator[tuple[int, Reply]]:
         parts: queue.SimpleQueue[tuple[int, Reply]] = queue.SimpleQueue()
-        self._submit(requests, lambda index, part: parts.put((index, part)), limited=False)
+        self._worker.add(requests, lambda index, part: parts.put((index, part)), limited=False)
         try:
             for _ in requests:
                 reason = None

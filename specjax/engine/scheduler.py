@@ -70,9 +70,9 @@ class Scheduler:
             self.waiting.remove(request)
         self._blocked = None
 
-    def flush(self) -> None:
-        """Frees the cached pages that no request is using."""
-        self.free_pages += [self.cache.evict() for _ in range(len(self.cache.idle))]
+    def evict(self, most: int) -> None:
+        """Frees cached pages that no request is using."""
+        self.free_pages += [self.cache.evict() for _ in range(min(most, len(self.cache.idle)))]
 
     def admit(self, worth_waiting: int) -> list[Seat]:
         """Seats whoever fits. A request waits for one that is about to cache that many more of its tokens."""
@@ -122,13 +122,17 @@ class Scheduler:
             if (missing := self._pages_for(seat.request, seat.ahead + run) - len(seat.pages)) <= 0:
                 continue
             while self.holds(seat) and missing > self._available:
-                youngest = next(reversed(self.seats))
-                self.remove(youngest)
-                self.waiting.appendleft(youngest)
-                self.preemptions += 1
+                self.preempt()
             if self.holds(seat):
                 seat.pages += self._take(missing)
         return [seat for seat in seats if self.holds(seat)]
+
+    def preempt(self) -> None:
+        """Sends the youngest running request back to the head of the queue."""
+        youngest = next(reversed(self.seats))
+        self.remove(youngest)
+        self.waiting.appendleft(youngest)
+        self.preemptions += 1
 
     def publish(self, seat: Seat) -> None:
         """Once a run has come back sound, caches the pages that it filled. Steps in flight write only later ones."""
@@ -146,7 +150,8 @@ class Scheduler:
         return len(self.free_pages) + len(self.cache.idle)
 
     def _take(self, count: int) -> list[int]:
-        return [self.free_pages.pop() if self.free_pages else self.cache.evict() for _ in range(count)]
+        self.evict(count - len(self.free_pages))
+        return [self.free_pages.pop() for _ in range(count)]
 
     def _is_coming(self, tokens: list[int]) -> bool:
         return self._caching and any(not s.proven and s.tokens[: len(tokens)] == tokens for s in self.seats.values())

@@ -52,7 +52,7 @@ class Meter:
         self.finished = Counter(stop=0, length=0, abort=0)
         self._totals, self._recent = [0] * 4, [0.0] * 4  # passes, and the drafts offered, verified and accepted
         self._histogram = [0] * (deepest + 1)
-        self._line: tuple[float, Stats] | None = None  # where the next line's figures start
+        self._line = (time.perf_counter(), self.stats())  # where the next line's figures start
 
     def round(self, shape: Shape, accepted: list[int], verified: int, seconds: float) -> None:
         self.shape = shape
@@ -93,20 +93,12 @@ class Meter:
             cap_length=1 + verified / (passes or 1),
         )
 
-    def restart_line(self) -> None:
-        """After a pause, which should not count against the throughput."""
-        self._line = None
-
-    def log_line(self, interval: float) -> None:
-        """Logs the figures since the last line, once `interval` seconds have passed."""
-        now = time.perf_counter()
-        if self._line and now - self._line[0] < interval:
+    def log_line(self) -> None:
+        """Logs the figures since the last call, unless the engine has been idle."""
+        (then, old), self._line = self._line, (time.perf_counter(), self.stats())
+        seconds, new = self._line[0] - then, self._line[1]
+        if new == old and not new.running_requests:
             return
-        last, new = self._line, self.stats()
-        self._line = (now, new)
-        if not last:
-            return
-        seconds, old = now - last[0], last[1]
         text = (
             f"{(new.generation_tokens - old.generation_tokens) / seconds:.1f} output tokens/s, "
             f"{(new.prompt_tokens - old.prompt_tokens) / seconds:.1f} prompt tokens/s, "

@@ -1,5 +1,6 @@
 """Runs the core on a thread of its own, is the only way in from other threads, and notices when a step hangs."""
 
+import functools
 import logging
 import queue
 import threading
@@ -7,8 +8,8 @@ import time
 from collections.abc import Callable, Sequence
 
 from specjax.engine.core import Core
-from specjax.engine.request import Request, failed
-from specjax.errors import EngineError, QueueFullError
+from specjax.engine.request import Reply, Request, failed
+from specjax.errors import EngineError, QueueFullError, RequestError
 from specjax.settings import Settings
 
 log = logging.getLogger(__name__)
@@ -27,30 +28,40 @@ class Worker:
         self._thread = threading.Thread(target=self._run, name="specjax-engine", daemon=True)
         self._thread.start()
         threading.Thread(target=self._watch, name="specjax-watchdog", daemon=True).start()
+        if settings.log_interval:
+            threading.Thread(target=self._report, name="specjax-report", daemon=True).start()
 
-    def add(self, requests: Sequence[Request], limited: bool) -> None:
-        most, plan = self._settings.max_queued_requests, self.core.plan
+    def add(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None], limited: bool) -> None:
+        def deliver(index: int, request: Request, part: Reply) -> None:
+            if part["meta_info"]["finish_reason"]:
+                self._finished(request, part["meta_info"]["finish_reason"]["type"])
+            try:
+                on_reply(index, part)
+            except Exception:  # one caller's fault must not stop the engine
+                log.exception("Aborting request %s, whose callback failed", request.id)
+                self.abort([request])
+
+        requests, most, plan = list(requests), self._settings.max_queued_requests, self.core.plan
         with self._changed:
             if self.failure:
                 raise EngineError(self.failure)
+            if len(set(requests)) < len(requests) or any(r.finish_reason or r in self._open for r in requests):
+                raise RequestError("a request can be submitted only once: prepare another")
             if limited and len(self._open) + len(requests) > most + plan.pool.slots * plan.ranks:
                 raise QueueFullError(f"the queue is full: at most {most} requests may wait (max_queued_requests)")
-            self._open.update(dict.fromkeys(requests))
+            for index, request in enumerate(requests):
+                request.on_reply, self._open[request] = functools.partial(deliver, index, request), None
             self._inbox.put(lambda: [self.core.add(request) for request in requests])
 
     def open_requests(self) -> list[Request]:
         with self._changed:
             return list(self._open)
 
-    def finished(self, request: Request) -> None:
-        with self._changed:
-            self._open.pop(request, None)
-            self.core.meter.finished[(request.finish_reason or {})["type"]] += 1
-            self._changed.notify_all()
-
     def abort(self, requests: Sequence[Request]) -> None:
-        reason = {"type": "abort", "message": "aborted"}
-        self._inbox.put(lambda: [self.core.abort(request, reason) for request in requests])
+        """Those that have ended, or were never submitted, are left alone."""
+        with self._changed:
+            if doomed := [request for request in requests if request in self._open]:
+                self._inbox.put(lambda: [self.core.abort(r, {"type": "abort", "message": "aborted"}) for r in doomed])
 
     def flush(self, timeout: float) -> bool:
         """Empties the prefix cache once no request is open. False if that takes longer than `timeout` seconds."""
@@ -58,7 +69,7 @@ class Worker:
 
         def flush() -> None:
             for scheduler in self.core.ranks.schedulers:
-                scheduler.flush()
+                scheduler.evict(scheduler.pool.pages)
             flushed.set()
 
         with self._changed:
@@ -85,6 +96,12 @@ class Worker:
         self._inbox.put(lambda: None)
         self._over.set()
 
+    def _finished(self, request: Request, kind: str) -> None:
+        with self._changed:
+            self._open.pop(request, None)
+            self.core.meter.finished[kind] += 1
+            self._changed.notify_all()
+
     def _fail(self, cause: str) -> None:
         with self._changed:
             self.failure = self.failure or cause
@@ -95,8 +112,6 @@ class Worker:
                 self._read_inbox(wait=not self.core.busy)
                 self._beat = time.monotonic()
                 self.core.step()
-                if self._settings.log_interval:
-                    self.core.meter.log_line(self._settings.log_interval)
         except Exception as error:  # the donated state is lost with a failed step, so nothing can go on
             log.exception("The engine stopped")
             self._fail(f"the engine stopped: {error!r}")
@@ -109,12 +124,14 @@ class Worker:
 
     def _read_inbox(self, wait: bool) -> None:
         if wait:
-            self._beat, paused = None, time.monotonic()
+            self._beat = None
             self._inbox.get()()
-            if time.monotonic() - paused > 1:
-                self.core.meter.restart_line()
         for _ in range(self._inbox.qsize()):
             self._inbox.get()()
+
+    def _report(self) -> None:
+        while not self._over.wait(self._settings.log_interval):
+            self.core.meter.log_line()
 
     def _watch(self) -> None:
         # Counted in its own ticks, so that a suspended process does not fail when it resumes.
