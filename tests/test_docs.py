@@ -29,3 +29,11 @@ def test_links_lead_somewhere(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.M)
             assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], anchor
+
+
+def test_every_hazard_has_a_test():
+    rows = re.findall(r"^\| (\d+) \|.*\| (`.*`) \|$", (ROOT / "tests" / "README.md").read_text(), re.M)
+    assert [int(number) for number, _ in rows] == list(range(1, 36))
+    for file, name in (named.strip("`").split("::") for _, tests in rows for named in tests.split(", ")):
+        source = (ROOT / "tests" / f"test_{file}.py").read_text()
+        assert re.search(rf"^(def test_)?{name}[_( ]", source, re.M), f"{file}::{name}"
