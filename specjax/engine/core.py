@@ -4,7 +4,6 @@ import time
 from collections import Counter
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 
 from specjax.engine.plan import Plan, Program
@@ -119,7 +118,7 @@ class Core:
         result, program, run = flight.result, flight.program, _longest_run(flight.program)
         runs = np.asarray(result.runs).tolist()
         started, self._landed = max(flight.launched, self._landed), time.perf_counter()
-        trees, scores = jax.device_get((result.trees, result.logprobs)) if result.logprobs else (None, None)
+        scores, trees = ([np.asarray(part) for part in result.logprobs or ()], np.asarray(result.trees))
         for row, tile in flight.scored.items():
             self._score(tile, *(part[row, : len(tile.tokens)] for part in scores))
 

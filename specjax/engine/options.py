@@ -31,9 +31,9 @@ def pack(request: Request | None, processors: Sequence[str]) -> Int[np.ndarray, 
     for columns, ids in ((_STOPS, barred), (SCORED_IDS, params.token_ids_logprob), (_BIAS_IDS, params.logit_bias)):
         row[columns] = -1
         row[columns][: len(ids)] = list(ids)
-    for name, columns in zip(processors, floats[_PROCESSORS].reshape(-1, 1 + MAX_ARGUMENTS), strict=True):
+    for name, own in zip(processors, floats[_PROCESSORS].reshape(-1, 1 + MAX_ARGUMENTS), strict=True):
         if (arguments := params.custom_params.get(name)) is not None:
-            columns[: 1 + len(arguments)] = 1, *arguments
+            own[: 1 + len(arguments)] = 1, *arguments
     return row
 
 

@@ -147,7 +147,8 @@ class Runner:
             slots, masks = _no_masks(self.plan, program, self.device.sketch[1])
             for row, grammar in grammars.items():
                 slots[row] = seats[row].slot
-                grammar.mask(*(seats[row].tree if seats[row].drafted and nodes > 1 else ((), ())), masks[row])
+                tokens, parents = seats[row].tree if seats[row].drafted and nodes > 1 else ([], [])
+                grammar.mask(tokens, parents, masks[row])
             self.device.launch(_masks_key(program), slots, masks)
         return result_of(self.device.launch(program, rows, more))
 

@@ -51,7 +51,7 @@ class Worker:
                 raise QueueFullError(f"the queue is full: at most {most} requests may wait (max_queued_requests)")
             for index, request in enumerate(requests):
                 request.on_reply, self._open[request] = functools.partial(deliver, index, request), None
-            self._inbox.put(lambda: [self.core.add(request) for request in requests])
+            self._for_each(self.core.add, requests)
 
     def open_requests(self) -> list[Request]:
         with self._changed:
@@ -61,7 +61,9 @@ class Worker:
         """Those that have ended, or were never submitted, are left alone."""
         with self._changed:
             if doomed := [request for request in requests if request in self._open]:
-                self._inbox.put(lambda: [self.core.abort(r, {"type": "abort", "message": "aborted"}) for r in doomed])
+                self._for_each(
+                    lambda request: self.core.abort(request, {"type": "abort", "message": "aborted"}), doomed
+                )
 
     def flush(self, timeout: float) -> bool:
         """Empties the prefix cache once no request is open. False if that takes longer than `timeout` seconds."""
@@ -95,6 +97,10 @@ class Worker:
             request.end(failed(self.failure or ""))
         self._inbox.put(lambda: None)
         self._over.set()
+
+    def _for_each(self, action: Callable[[Request], object], requests: list[Request]) -> None:
+        """Has the engine's thread take them all between the same two steps."""
+        self._inbox.put(lambda: [action(request) for request in requests])
 
     def _finished(self, request: Request, kind: str) -> None:
         with self._changed:

@@ -3,6 +3,7 @@
 In that order the host sees each tree before it is verified, and can mask its nodes, with one launch a round.
 """
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
@@ -29,7 +30,7 @@ def steered_step(
         return *verify_with(walk, pair, state, batch, tree, None, rejection, 0, steering), tree
 
     assert state.held
-    held = Tree(*(None if x is None else x[jnp.maximum(batch.slots, 0)] for x in state.held.trees))
+    held = jax.tree.map(lambda part: part[jnp.maximum(batch.slots, 0)], state.held.trees)
     size = jnp.clip(held.size, 1, sizes)
     tokens = jnp.where(jnp.arange(shape.nodes) < size[:, None], held.tokens, 0)  # the rest may be another request's
     tree = held._replace(tokens=tokens.at[:, :1].set(tree.tokens), size=size)
@@ -38,8 +39,9 @@ def steered_step(
 
     assert state.held
     kept, slots = state.held.trees, jnp.where(batch.slots >= 0, batch.slots, len(state.live))
+    logits = None
     if kept.logits is not None and tree.logits is not None:  # a standalone draft may have the smaller vocabulary
         spare = [(0, 0), (0, 0), (0, kept.logits.shape[2] - tree.logits.shape[2])]
-        tree = tree._replace(logits=jnp.pad(tree.logits, spare, constant_values=-jnp.inf))
-    parts = (None if old is None else old.at[slots].set(new, mode="drop") for old, new in zip(kept, tree, strict=True))
-    return state._replace(held=state.held._replace(trees=Tree(*parts))), done, tree
+        logits = jnp.pad(tree.logits, spare, constant_values=-jnp.inf)
+    kept = jax.tree.map(lambda old, new: old.at[slots].set(new, mode="drop"), kept, tree._replace(logits=logits))
+    return state._replace(held=state.held._replace(trees=kept)), done, tree
