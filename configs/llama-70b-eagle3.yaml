@@ -6,7 +6,8 @@ speculative_draft_model_path: yuhuili/EAGLE3-LLaMA3.3-Instruct-70B
 context_length: 8192
 tp_size: 8
 
-# What the two config.json files say of size, for `python -m specjax.compile`. The server does not read this.
+# Sizes in the form of config.json, for `python -m specjax.compile`. The server does not read this.
+# The draft's have not been compared with its published file: remove `draft` to have that read from the Hub.
 shapes:
   target:
     model_type: llama

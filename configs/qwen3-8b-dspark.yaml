@@ -5,7 +5,7 @@ speculative_algorithm: DSPARK
 speculative_draft_model_path: deepseek-ai/dspark_qwen3_8b_block7
 context_length: 8192
 
-# What the two config.json files say of size, for `python -m specjax.compile`. The server does not read this.
+# Sizes in the form of config.json, for `python -m specjax.compile`. The server does not read this.
 shapes:
   target: &qwen3
     model_type: qwen3

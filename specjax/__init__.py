@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from specjax.engine.params import SamplingParams
     from specjax.errors import ConfigError, EngineError, QueueFullError, RequestError, SpecjaxError
     from specjax.loading import load
+    from specjax.models.sharding import make_mesh
     from specjax.step.inputs import start
     from specjax.step.steps import decode_step, draft, prefill, verify
 
@@ -29,6 +30,7 @@ __all__ = [
     "decode_step",
     "draft",
     "load",
+    "make_mesh",
     "prefill",
     "start",
     "verify",

@@ -24,6 +24,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.params import SamplingParams
 from specjax.engine.plan import Program
 from specjax.engine.tuner import Tuner
+from specjax.loading import mesh_for
 from specjax.models.decoder import Decoder
 from specjax.prompts import Prompt, read_prompts
 from specjax.sampling import Sampling, seed_words
@@ -110,11 +111,12 @@ def check(settings: Settings, prompts: Sequence[Prompt], max_new_tokens: int) ->
     gc.collect()  # the first engine's weights go before the second's come
     with Engine(**workload.engine_keywords(settings, speculation=False), progress=True) as engine:
         plains = engine.generate(ids, params)
-    verdicts = [
-        {"prompt": prompts[i].place, "temperature": temperature}
-        | judge(engine.pair.target, prompt, options, reply["output_ids"], plain["output_ids"])._asdict()
-        for (i, temperature), prompt, options, reply, plain in zip(runs, ids, params, replies, plains, strict=True)
-    ]
+    with jax.set_mesh(mesh_for(settings)):
+        verdicts = [
+            {"prompt": prompts[i].place, "temperature": temperature}
+            | judge(engine.pair.target, prompt, options, reply["output_ids"], plain["output_ids"])._asdict()
+            for (i, temperature), prompt, options, reply, plain in zip(runs, ids, params, replies, plains, strict=True)
+        ]
     metas = [reply["meta_info"] for reply in replies]
     lucky = sum(sum(meta.get("spec_correct_drafts_histogram", [])[1:]) for meta in metas)
     first = lucky / max(rotation.passes, 1)

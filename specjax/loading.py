@@ -63,10 +63,10 @@ def resolve_backend(kernels: str, chip: jax.Device | None = None) -> tuple[Backe
 
 
 def mesh_for(settings: Settings) -> Mesh | None:
-    sizes = (settings.dp_size, settings.cp_size, settings.tp_size)
-    if jax.process_count() > 1 and math.prod(sizes) != jax.device_count():
+    sizes = {"dp": settings.dp_size, "cp": settings.cp_size, "tp": settings.tp_size}
+    if jax.process_count() > 1 and math.prod(sizes.values()) != jax.device_count():
         raise ConfigError(f"dp_size times cp_size times tp_size must be {jax.device_count()}, the hosts' devices")
-    return make_mesh(*sizes) if max(sizes) > 1 else None
+    return make_mesh(**sizes, devices=None) if max(sizes.values()) > 1 else None
 
 
 def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:
@@ -74,6 +74,8 @@ def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any)
     checked = Settings.from_dict({"model_path": model_path, **settings})
     if sizes := [name for name in _MESH if name in settings]:
         raise ConfigError(f"{sizes[0]} is a setting of Engine: load and run the steps under jax.set_mesh")
+    if jax.sharding.get_abstract_mesh().explicit_axes:
+        raise ConfigError("the mesh in context has explicit axes: make it with specjax.make_mesh")
     if unused := [name for name in _ENGINE_ONLY if name in settings]:
         raise ConfigError(f"{unused[0]} is a setting of Engine: the steps take their sizes and options as arguments")
     return load_pair(checked, drafter)

@@ -11,15 +11,16 @@ import pytest
 
 import specjax
 from kernels_pallas.accept import choose, cutoffs, top_k
-from specjax import ConfigError, Engine, SamplingParams, Shape
+from specjax import ConfigError, Engine, SamplingParams, Shape, check, make_mesh
+from specjax.bench.shapes import random_drafter, random_target
 from specjax.engine.core import Core
 from specjax.engine.plan import Program, make_plan
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
 from specjax.loading import load_pair, mesh_for
 from specjax.models import weights
-from specjax.models.sharding import make_mesh
 from specjax.settings import Settings
+from specjax.step.state import Pair
 from tests import checkpoints
 from tests.support import EOS, LLAMA, QWEN, draft_path, expected, outputs_of, prompts_of, run_rounds, target_of
 
@@ -229,3 +230,31 @@ def test_shards_agree_on_every_token(tmp_path):
     alone = run(1)
     assert run(2) == run(4) == alone
     assert all(max(ids) < 259 and passes < 24 for ids, passes in alone) and len(set(alone[1][0])) > 20
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
+def test_a_round_lowers_for_gpus_on_a_mesh():
+    def build():
+        target = random_target("qwen3-0.6b", "bfloat16", "gpu")
+        pair = Pair(target, random_drafter("dspark", "qwen3-0.6b", target))
+        return pair, *specjax.start(pair, [[1, 2, 3]], max_new_tokens=64)[:2]
+
+    with jax.set_mesh(make_mesh(tp=4)):
+        traced = specjax.decode_step.trace(*jax.eval_shape(build), Shape(4, 4, 16))
+        text = traced.lower(lowering_platforms=("cuda",)).as_text()
+    assert text.count("mosaic_gpu") > 10 and "all_reduce" in text
+
+
+@pytest.mark.slow
+def test_the_check_runs_on_a_mesh(capsys):
+    flags = "--tp 2 --dp 2 --speculative-num-steps 3 --max-running-requests 1 --chunked-prefill-size 32"
+    draft = ["--speculative-draft", draft_path("eagle3-deepspec"), "--speculative-use-rejection-sampling"]
+    check.main(["--model-path", QWEN, *draft, *flags.split(), "--max-new-tokens", "16", "--context-length", "128"])
+    assert capsys.readouterr().out.count("same") == 4
+
+
+def test_a_mesh_with_explicit_axes_is_refused():
+    explicit = jax.make_mesh((2,), ("tp",), axis_types=(jax.sharding.AxisType.Explicit,))
+    with jax.set_mesh(explicit), pytest.raises(ConfigError, match=r"specjax\.make_mesh"):
+        specjax.load(QWEN)

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+import jax
 import jax.numpy as jnp
 
 from specjax import cli, loading
@@ -42,19 +43,22 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     args = parser.parse_args(argv)
     report.spare_input(args.prompts, args.json)
     settings = cli.parse_settings(parser, args)
-    workload.need_drafter(settings)
+    workload.check_settings(settings)
     if settings.speculative_use_rejection_sampling:
         raise ConfigError("speculative_use_rejection_sampling does not apply: these rounds are greedy")
+    if settings.dp_size > 1:
+        raise ConfigError("dp_size does not apply: a budget is shared within one rank")
     loading.prepare_jax()
     prompts, tokenizer = read_prompts(args.prompts)[:64], loading.load_tokenizer(settings)
-    pair = loading.load_pair(settings)
-    shape = pair.drafter.pin(
-        settings.speculative_num_steps, settings.speculative_eagle_topk, settings.speculative_num_draft_tokens
-    )
-    if not 1 < min(args.nodes) <= max(args.nodes) < shape.nodes:
-        raise ConfigError(f"--nodes must be from 2 to {shape.nodes - 1} to trim a {shape}")
     ids = [workload.prompt_ids(tokenizer, prompt) for prompt in prompts]
-    rows = [{"nodes": nodes, **accepted(pair, ids, shape, nodes, args.rounds)} for nodes in args.nodes]
+    with jax.set_mesh(loading.mesh_for(settings)):
+        pair = loading.load_pair(settings)
+        shape = pair.drafter.pin(
+            settings.speculative_num_steps, settings.speculative_eagle_topk, settings.speculative_num_draft_tokens
+        )
+        if not 1 < min(args.nodes) <= max(args.nodes) < shape.nodes:
+            raise ConfigError(f"--nodes must be from 2 to {shape.nodes - 1} to trim a {shape}")
+        rows = [{"nodes": nodes, **accepted(pair, ids, shape, nodes, args.rounds)} for nodes in args.nodes]
     print(f"{pair.drafter.name}, {shape}, {len(ids)} requests, {args.rounds} rounds. Drafts accepted:")
     table = [(*row.values(), row["ragged"] / row["equal"] if row["equal"] else None) for row in rows]
     report.print_table(("nodes a request", "equal", "ragged", "ratio"), table)

@@ -13,7 +13,9 @@ from specjax.prompts import Prompt
 from specjax.settings import Settings
 
 
-def need_drafter(settings: Settings) -> None:
+def check_settings(settings: Settings) -> None:
+    if settings.nnodes > 1 or settings.distributed:
+        raise ConfigError("nnodes and distributed do not apply: this command runs on one host")
     named = settings.speculative_draft_model_path or settings.speculative_drafter
     if not named and settings.speculative_algorithm in (None, "NONE"):
         raise ConfigError("there is no drafter: set speculative_draft_model_path or speculative_algorithm")
@@ -21,7 +23,7 @@ def need_drafter(settings: Settings) -> None:
 
 def engine_keywords(settings: Settings, speculation: bool = True) -> dict[str, Any]:
     """The settings as keywords of `Engine`, or the same with speculation off."""
-    need_drafter(settings)
+    check_settings(settings)
     # These tools steer no logits, and a prompt that they run twice must cost the same both times.
     options = engine_options(settings) | {"disable_logit_features": True, "disable_radix_cache": True}
     return {k: v for k, v in options.items() if speculation or not k.startswith("speculative")}

@@ -50,7 +50,7 @@ def main() -> None:
             named = cli.parse_settings(parser, parser.parse_args(["--config", args.config, "--topology", "-"]))
             settings = with_shapes(settings, args.config, named, Path(scratch))
         try:
-            sized = size(settings, args.topology, args.context).report
+            sized = size(settings, args.topology, args.context)
         except ConfigError as error:
             raise ConfigError(str(error).replace(f"{scratch}{os.sep}", f"{args.config}: the shape of the ")) from error
     show(sized)

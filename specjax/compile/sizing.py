@@ -2,7 +2,7 @@
 
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 from jax.experimental.pallas import tpu as pltpu
@@ -23,15 +23,10 @@ from specjax.step.state import Pair
 GIB = 2**30
 
 
-class Sized(NamedTuple):
-    report: dict[str, Any]
-    programs: dict[str, Any]  # compiled, under the report's names
-
-
-def size(settings: Settings, name: str, context: int) -> Sized:
+def size(settings: Settings, name: str, context: int) -> dict[str, Any]:
     """Compiles the largest prefill, and the largest round for one request and for a full batch."""
     devices = topology.devices(name)
-    mesh = make_mesh(settings.dp_size, settings.cp_size, settings.tp_size, devices)
+    mesh = make_mesh(dp=settings.dp_size, cp=settings.cp_size, tp=settings.tp_size, devices=devices)
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
     settings = dataclasses.replace(settings, load_format="dummy", dtype=dtype)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
@@ -50,7 +45,7 @@ def size(settings: Settings, name: str, context: int) -> Sized:
         state = memory.state_bytes(pair, plan.pool)
         page = memory.state_bytes(pair, dataclasses.replace(plan.pool, pages=plan.pool.pages + 1)) - state
         spare = free.total - free.used - state - max(row["scratch_bytes"] for row in rows)
-        report = {
+        return {
             "topology": name,
             "devices": len(devices),
             "mesh": dict(mesh.shape),
@@ -63,7 +58,6 @@ def size(settings: Settings, name: str, context: int) -> Sized:
             "roofline_context": context,
             "programs": rows,
         }
-    return Sized(report, {row["name"]: program for row, program in zip(rows, compiled.values(), strict=True)})
 
 
 def _abstract_pair(settings: Settings, mesh: Mesh) -> Pair:

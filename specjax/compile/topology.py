@@ -22,7 +22,7 @@ _ENVIRONMENT = {
 
 
 # The GiB that libtpu lets the programs of one device use. A TPU7x chip is two devices.
-_MEMORY = {"v5e": 15.75, "v5p": 95.74, "v6e": 31.24, "tpu7x": 94.74}
+_MEMORY = {"v5e": 15.75, "v5p": 95.73, "v6e": 31.24, "tpu7x": 94.74}
 
 
 def memory(topology: str) -> int:

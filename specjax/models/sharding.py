@@ -30,9 +30,11 @@ AXES = {
 }
 
 
-def make_mesh(dp: int = 1, cp: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
-    """A mesh over the first devices, with the busiest axis on the closest ones."""
+def make_mesh(*, dp: int = 1, cp: int = 1, tp: int = 1, devices: Sequence[jax.Device] | None = None) -> Mesh:
+    """A mesh for `jax.set_mesh`, over the first devices, with the busiest axis on the closest ones."""
     devices, shape = jax.devices() if devices is None else devices, (dp, cp, tp)
+    if not all(type(size) is int and size > 0 for size in shape):
+        raise ConfigError(f"dp, cp and tp must be positive integers, got {shape}")
     if math.prod(shape) > len(devices):
         raise ConfigError(
             f"dp_size {dp}, cp_size {cp} and tp_size {tp} need {math.prod(shape)} devices, but there are {len(devices)}"
