@@ -24,7 +24,7 @@ GIB = 2**30
 
 
 def size(settings: Settings, name: str, context: int) -> dict[str, Any]:
-    """Compiles the largest prefill, and the largest round for one request and for a full batch."""
+    """Compiles the largest prefill, and the largest round for one request, for a full batch and for a steered one."""
     devices = topology.devices(name)
     mesh = make_mesh(dp=settings.dp_size, cp=settings.cp_size, tp=settings.tp_size, devices=devices)
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
@@ -83,6 +83,7 @@ def _lower(pair: Pair, plan: Plan, mesh: Mesh) -> dict[Program | int, Any]:
     leaves = spmd.initial_state(pair, plan.pool, mesh).eval_shape(weights)
     every = jobs(plan, (traces.sketch(pair), state))
     keys: list[Program | int] = [plan.prefills[-1], plan.options(1)[0], plan.options(plan.pool.slots)[0]]
+    keys += plan.options(plan.pool.slots, steered=True)[:1] if plan.steered else []
     return {key: spmd.program(every[key][0], state, mesh).lower(weights, leaves, *every[key][1]) for key in keys}
 
 
