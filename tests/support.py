@@ -6,12 +6,18 @@ from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
 import specjax
 
 CONFORMANCE = Path(__file__).parent / "data" / "conformance"
 LLAMA, QWEN = (str(CONFORMANCE / "targets" / name) for name in ("tiny-llama", "tiny-qwen3"))
 EOS = 2
+
+
+def exhaustive(*values, **options):
+    """A case of a slow test that CI leaves out."""
+    return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
 def draft_path(name):

@@ -13,15 +13,16 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support import QWEN, draft_path, expected
+from tests.support import QWEN, draft_path, exhaustive, expected
 
 pytestmark = pytest.mark.slow
 
 DRAFT = draft_path("dspark-deepspec")
 FLAGS = [
-    *("--model-path", QWEN, "--speculative-draft-model-path", DRAFT, "--speculative-num-steps", "7"),
-    *("--max-running-requests", "2", "--chunked-prefill-size", "32", "--port", "0", "--disable-logit-features"),
+    *("--model-path", QWEN, "--max-running-requests", "1"),
+    *("--chunked-prefill-size", "32", "--port", "0", "--disable-logit-features"),
 ]
+SPECULATION = ["--speculative-draft-model-path", DRAFT, "--speculative-num-steps", "7", "--max-running-requests", "2"]
 LONG = {"temperature": 0, "max_new_tokens": 2000, "ignore_eos": True}
 
 
@@ -65,9 +66,11 @@ def check_concurrent_streams(url):
         assert stream[-1]["meta_info"]["spec_verify_ct"] == len(case["rounds"])
 
 
-@pytest.mark.parametrize("victim, devices, sizes", [(1, 1, ["--tp", "2"]), (0, 2, ["--tp", "2", "--dp", "2"])])
+@pytest.mark.parametrize(
+    "victim, devices, sizes", [(1, 1, ["--tp", "2"]), exhaustive(0, 2, ["--tp", "2", "--dp", "2"])]
+)
 def test_two_hosts_serve_and_die_together(victim, devices, sizes, tmp_path):
-    with hosts(tmp_path, devices, sizes, sizes) as processes:
+    with hosts(tmp_path, devices, *[SPECULATION + sizes] * 2) as processes:
         url, prompt = url_of(processes[0], tmp_path), expected(DRAFT)["cases"][0]["prompt_ids"]
         with contextlib.closing(events(url, prompt, LONG)) as aborted:
             next(aborted)
@@ -86,8 +89,7 @@ def test_hosts_stop_together_when_asked(tmp_path):
     with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2"]) as processes:
         url_of(processes[0], tmp_path)
         processes[0].send_signal(signal.SIGTERM)
-        assert processes[1].wait(120) == 0
-        assert processes[0].wait(120) in (0, 128 + signal.SIGTERM, -signal.SIGTERM)
+        assert [process.wait(120) for process in processes] == [0, 0]
 
 
 def test_hosts_that_were_started_differently_say_so(tmp_path):

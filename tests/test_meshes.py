@@ -22,7 +22,18 @@ from specjax.models import weights
 from specjax.settings import Settings
 from specjax.step.state import Pair
 from tests import checkpoints
-from tests.support import EOS, LLAMA, QWEN, draft_path, expected, outputs_of, prompts_of, run_rounds, target_of
+from tests.support import (
+    EOS,
+    LLAMA,
+    QWEN,
+    draft_path,
+    exhaustive,
+    expected,
+    outputs_of,
+    prompts_of,
+    run_rounds,
+    target_of,
+)
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -143,7 +154,10 @@ def results_on(**sizes):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "sizes",
-    [{"tp_size": 2}, {"tp_size": 4}, {"dp_size": 2}, {"dp_size": 4}, {"tp_size": 2, "dp_size": 2}, {"cp_size": 2}],
+    [
+        {"tp_size": 2, "dp_size": 2},
+        *map(exhaustive, [{"tp_size": 2}, {"tp_size": 4}, {"dp_size": 2}, {"dp_size": 4}, {"cp_size": 2}]),
+    ],
     ids=str,
 )
 def test_a_mesh_gives_one_devices_ids_and_verify_counts(sizes):
@@ -160,7 +174,7 @@ def test_a_mesh_gives_one_devices_ids_and_verify_counts(sizes):
     "draft, axes, options",
     [
         ("eagle3-safeailab", {"tp": 2, "cp": 2}, {}),
-        ("dflash-speculators", {"tp": 4}, {"speculative_draft_tp_size": 1}),
+        exhaustive("dflash-speculators", {"tp": 4}, {"speculative_draft_tp_size": 1}),
     ],
 )
 def test_the_public_steps_match_the_authors_rounds_on_a_mesh(draft, axes, options):
