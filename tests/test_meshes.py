@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import json
 import shutil
+import time
 
 import jax
 import numpy as np
@@ -193,9 +194,16 @@ def test_the_public_steps_match_the_authors_rounds_on_a_mesh(draft, axes, option
     assert pair.drafter.fc.weight[...].is_fully_replicated == bool(options)
 
 
+def state_of(engine):
+    """Its arrays, once no step is about to consume them."""
+    while engine._worker._beat is not None:
+        time.sleep(0.01)
+    return engine._worker.core.runner.device._state
+
+
 @pytest.mark.slow
-def test_idle_and_uneven_ranks():
-    """Hazard 26: one request on two ranks, and then one rank at the context's end while the other prefills."""
+def test_hazard_26_idle_and_uneven_ranks():
+    """One request on two ranks, and then one rank at the context's end while the other prefills."""
     draft = {"speculative_draft_model_path": draft_path("dspark-deepspec"), "speculative_num_steps": 4}
     options = SMALL | draft | {"max_running_requests": 1, "chunked_prefill_size": 16, "disable_radix_cache": True}
     prompts, greedy = prompts_of(QWEN), {"temperature": 0, "max_new_tokens": None, "ignore_eos": True}
@@ -207,18 +215,17 @@ def test_idle_and_uneven_ranks():
     with Engine(QWEN, **options) as engine:
         alone = summary(engine.generate([prompts[0], near_the_end, long], greedy))
     with Engine(QWEN, dp_size=2, **options) as engine:
-        device = engine._worker.core.runner.device
-        before = np.array(device._state[0])
+        before = np.array(state_of(engine)[0])
         assert summary(engine.generate([prompts[0]], greedy)) == alone[:1]
-        (busy, idle), (busy_before, idle_before) = (np.split(np.array(x), 2) for x in (device._state[0], before))
+        (busy, idle), (busy_before, idle_before) = (np.split(np.array(x), 2) for x in (state_of(engine)[0], before))
         assert (idle == idle_before).all() and (busy != busy_before).any()
         assert summary(engine.generate([near_the_end, long], greedy)) == alone[1:]
     assert len(alone[0][0]) > 1.5 * alone[0][1]
 
 
 @pytest.mark.slow
-def test_shards_agree_on_every_token(tmp_path):
-    """Hazard 27: four shards, two key/value heads and 259 ids. Every real logit is far below the padding's 0."""
+def test_hazard_27_shards_agree_on_every_token(tmp_path):
+    """Four shards, two key/value heads and 259 ids. Every real logit is far below the padding's 0."""
     config = {"model_type": "qwen2"} | checkpoints.BASE | {"vocab_size": 259}
     tensors = checkpoints.draw(checkpoints.model_shapes(config))
     tensors["model.embed_tokens.weight"][:, 0], tensors["lm_head.weight"][:, 0] = 8, -4
@@ -235,10 +242,8 @@ def test_shards_agree_on_every_token(tmp_path):
     def run(tp_size):
         with Engine(folder, tp_size=tp_size, **options) as engine:
             replies = engine.generate([checkpoints.PROMPT] * 3, params)
-            history = engine._worker.core.runner.device._state[-4:]
-            assert all(
-                (copy.data == x.addressable_shards[0].data).all() for x in history for copy in x.addressable_shards
-            )
+            for array in state_of(engine)[-4:]:  # the history, and the other arrays that every shard has whole
+                assert len({np.asarray(copy.data).tobytes() for copy in array.addressable_shards}) == 1
         return [(reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) for reply in replies]
 
     alone = run(1)
