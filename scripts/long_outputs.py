@@ -2,6 +2,7 @@
 
     python scripts/long_outputs.py [flags of the server]
 
+The short output follows a longer prompt, which the prefix cache holds, so attention has the same mean context in both.
 Without flags it serves a tiny model of the tests with no drafter, so that the host's share is as large as it can be.
 """
 
@@ -11,38 +12,38 @@ from collections.abc import Callable
 
 from soak import TINY, Body, Server, serve
 
-LENGTH, REPEATS = 200, 3
+SHORT, LONG, REPEATS = 200, 2000, 3
+WORD = " the"  # one token
 FLAGS = [TINY, "--max-running-requests", "1", "--chunked-prefill-size", "32"]
 
 
-def generate(length: int) -> Body:
-    return {"text": "def", "sampling_params": {"max_new_tokens": length, "ignore_eos": True, "stop": "never said"}}
+def chat(prompt: str, length: int) -> tuple[str, Body]:
+    messages = [{"role": "user", "content": prompt}]
+    return "/v1/chat/completions", {"messages": messages, "max_tokens": length, "ignore_eos": True}
 
 
-def chat(length: int) -> Body:
-    return {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": length, "ignore_eos": True}
+def cumulative_generate(prompt: str, length: int) -> tuple[str, Body]:
+    params = {"max_new_tokens": length, "ignore_eos": True, "stop": "never said"}
+    return "/generate", {"text": prompt, "sampling_params": params}
 
 
-CASES: dict[str, tuple[str, Callable[[int], Body]]] = {
-    "chat": ("/v1/chat/completions", chat),
-    "/generate, cumulative": ("/generate", generate),
-    "the same with 5 top logprobs": (
-        "/generate",
-        lambda n: generate(n) | {"return_logprob": True, "top_logprobs_num": 5},
-    ),
-}
+def with_top_logprobs(prompt: str, length: int) -> tuple[str, Body]:
+    route, body = cumulative_generate(prompt, length)
+    return route, body | {"return_logprob": True, "top_logprobs_num": 5}
 
 
-def milliseconds(server: Server, route: str, body: Body) -> float:
+def milliseconds(server: Server, case: Callable[[str, int], tuple[str, Body]], length: int) -> float:
+    route, body = case(WORD * (1 + (LONG - length) // 2), length)
     before = sum(server.process.cpu_times()[:2])
     for _ in server.lines(route, body | {"stream": True}):
         pass
-    return 1000 * (sum(server.process.cpu_times()[:2]) - before)
+    return 1000 * (sum(server.process.cpu_times()[:2]) - before) / length
 
 
 if __name__ == "__main__":
     with serve(sys.argv[1:] or FLAGS) as server:
-        for name, (route, body) in CASES.items():
-            for length in (LENGTH, 10 * LENGTH):
-                median = statistics.median(milliseconds(server, route, body(length)) for _ in range(REPEATS))
-                print(f"{name}, {length} tokens: {median / length:.2f} ms a token", flush=True)
+        for case in (chat, cumulative_generate, with_top_logprobs):
+            milliseconds(server, case, SHORT)  # which caches the prompt
+            pairs = [[milliseconds(server, case, length) for length in (SHORT, LONG)] for _ in range(REPEATS)]
+            short, long = map(statistics.median, zip(*pairs, strict=True))
+            print(f"{case.__name__}: {short:.2f} ms a token of {SHORT}, {long:.2f} of {LONG}", flush=True)
