@@ -6,6 +6,7 @@ import sys
 
 import numpy as np
 import pytest
+from tokenizers import Tokenizer, models
 from transformers import PreTrainedTokenizerFast
 
 from specjax import RequestError, SamplingParams
@@ -103,6 +104,12 @@ def test_a_long_chain_of_references_does_not_overflow_the_stack():
     links = {str(i): {"allOf": [{"$ref": f"#/$defs/{i + 1}"}, {"type": "null"}]} for i in range(3000)}
     schema = json.dumps({"$ref": "#/$defs/0", "$defs": links | {"3000": {}}})
     assert masks(compiled(json_schema=schema)) == masks(compiled(regex="null"))
+
+
+def test_a_tokenizer_that_llguidance_cannot_read_is_named():
+    words = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel({"a": 0, "b": 1}, "a")))
+    with pytest.raises(RequestError, match="regex cannot be used with this model's tokenizer"):
+        Grammars(words, 2, [1]).compile(SamplingParams(regex="a"))
 
 
 def test_without_llguidance_a_grammar_is_refused(monkeypatch):

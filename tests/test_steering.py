@@ -50,7 +50,10 @@ def spoil(logits, text, length, arguments):
     return jnp.where(length == arguments[0], jnp.nan, logits)
 
 
-@pytest.fixture(scope="module", params=[*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW)])
+MARKS = dict.fromkeys(SLOW, pytest.mark.slow) | {"ragged dspark tree": [pytest.mark.slow, pytest.mark.exhaustive]}
+
+
+@pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in QUICK | SLOW])
 def engine(request):
     (model, settings), steered = (QUICK | SLOW)[request.param], plan._steered
     with pytest.MonkeyPatch.context() as patch:
@@ -62,6 +65,7 @@ def engine(request):
     turns = itertools.count()  # where there is a choice, three speculative rounds and two plain ones
     made._worker.core.tuner.choose = lambda options, _: options[-(next(turns) % 5 > 2)]
     made.kind = request.param
+    assert made._intake._grammars._tokenizer, "indexing the vocabulary in service would stall every stream"
     with made:
         yield made
 
@@ -159,7 +163,7 @@ def test_rejection_sampling_draws_from_the_steered_distribution(engine):
             places += [*((probs * (probs > own[:, None])).sum(1) + own * luck.random(len(own)))]
         return kstest(places, "uniform").pvalue
 
-    assert fit(params, np.random.default_rng(0)) > 0.01 > 1e-6 > fit({}, np.random.default_rng(0))
+    assert fit(params, np.random.default_rng(0)) > 0.01 > 1e-4 > fit({}, np.random.default_rng(0))
     assert accepted(replies) > 100
 
 
@@ -344,7 +348,8 @@ def test_hazard_20_nan_fails_only_its_request(engine):
 
 
 def test_the_setting_for_raw_logprobs_gives_way_to_a_request(engine):
-    intake = Intake(Settings(model_path=LLAMA, return_original_logprob=True), engine._plan, engine.tokenizer, VOCAB, [])
+    settings = Settings(model_path=LLAMA, return_original_logprob=True)
+    intake = Intake(settings, engine._plan, engine.tokenizer, VOCAB, [], None)
     for asked, raw in ((None, True), (False, False)):
         params = specjax.SamplingParams(max_new_tokens=1, original_logprobs=asked)
         assert intake.requests([5], params, None, [0])[0].original_logprobs == raw

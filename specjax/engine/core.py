@@ -9,7 +9,7 @@ import numpy as np
 from specjax.engine.plan import Plan, Program
 from specjax.engine.programs import Result
 from specjax.engine.ranks import Ranks, busiest, place
-from specjax.engine.request import Request, failed
+from specjax.engine.request import Request, aborted, failed
 from specjax.engine.runner import Runner
 from specjax.engine.scheduler import Seat, Tile
 from specjax.engine.stats import Meter
@@ -60,7 +60,7 @@ class Core:
 
     def abort_all(self, message: str) -> None:
         for request in self.ranks.requests():
-            self.abort(request, {"type": "abort", "message": message})
+            self.abort(request, aborted(message))
 
     def step(self) -> None:
         # Prefill and decode take turns, so that neither a long prompt nor a full batch starves the other.

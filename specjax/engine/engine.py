@@ -5,12 +5,14 @@ import logging
 import queue
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
 from specjax import loading
 from specjax.engine import startup
 from specjax.engine.core import Core
 from specjax.engine.encode import encode_chat
+from specjax.engine.grammar import Grammars
 from specjax.engine.intake import Intake, Params, Prompt, read_params
 from specjax.engine.processors import check_processors
 from specjax.engine.request import Reply, Request, extend
@@ -45,12 +47,16 @@ class Engine:
         processors = check_processors(logits_processors or {}, self.settings, config)
         self.tokenizer = loading.load_tokenizer(self.settings)
         self.generation_config = loading.generation_config(self.settings)
-        ends = {*self.generation_config["eos_token_id"], self.tokenizer.eos_token_id}
+        ends = sorted({*self.generation_config["eos_token_id"], self.tokenizer.eos_token_id} - {None})
+        grammars = Grammars(self.tokenizer, config.vocab_size, ends)
 
-        self.pair, runner = startup.lead(self.settings, drafter, progress, processors)
+        with ThreadPoolExecutor(1) as meanwhile:
+            if ends and not self.settings.disable_logit_features:
+                meanwhile.submit(grammars.index_vocabulary)  # if it fails, requests with a grammar are told why
+            self.pair, runner = startup.lead(self.settings, drafter, progress, processors)
         if not runner.plan.caching and not self.settings.disable_radix_cache:
             log.warning("The prefix cache is off, as the drafter has state and does not set state_in_pages")
-        self._intake = Intake(self.settings, runner.plan, self.tokenizer, config.vocab_size, sorted(ends - {None}))
+        self._intake = Intake(self.settings, runner.plan, self.tokenizer, config.vocab_size, ends, grammars)
         self._plan, self._worker = runner.plan, Worker(Core(runner), self.settings)
         runner.device.on_lost(self._worker.fail)
         self._close = weakref.finalize(self, self._worker.close)

@@ -71,12 +71,21 @@ class Grammar:
 
 
 class Grammars:
-    """Compiles for any thread. llguidance is imported, and its tokenizer built, for the first grammar."""
+    """Compiles for any thread."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, end_ids: Sequence[int]) -> None:
         self._source, self._vocab_size, self._end_ids = tokenizer, vocab_size, list(end_ids)
         self._tokenizer: Any = None
         self._lock = threading.Lock()
+
+    def index_vocabulary(self) -> None:
+        """Stalls every thread, for seconds if the vocabulary is large, so the engine calls it before it serves."""
+        import llguidance
+
+        with self._lock:
+            if self._tokenizer is None:
+                size, text = max(self._vocab_size, len(self._source)), self._source.backend_tokenizer.to_str()
+                self._tokenizer = llguidance.LLTokenizer(text, n_vocab=size, eos_token=self._end_ids)
 
     def compile(self, params: SamplingParams) -> Grammar:
         name = params.grammar
@@ -88,10 +97,6 @@ class Grammars:
             raise RequestError(f"{name} needs an end token, and the model has none")
 
         def build() -> Grammar:
-            with self._lock:
-                if self._tokenizer is None:
-                    size, text = max(self._vocab_size, len(self._source)), self._source.backend_tokenizer.to_str()
-                    self._tokenizer = llguidance.LLTokenizer(text, n_vocab=size, eos_token=self._end_ids)
             limits = llguidance.LLParserLimits(verbose_errors=False)
             matcher = llguidance.LLMatcher(self._tokenizer, self._translate(params), log_level=0, limits=limits)
             # One step there and back finds the grammars that allow nothing, or that cannot take a draft back.
@@ -101,6 +106,10 @@ class Grammars:
                 matcher.rollback(1)
             return Grammar(matcher, self._tokenizer, (params.grammar_after or "").encode())
 
+        try:
+            self.index_vocabulary()
+        except ValueError as error:
+            raise RequestError(f"{name} cannot be used with this model's tokenizer: {_brief(str(error))}") from error
         try:
             grammar = _on_a_deep_stack(build)
         except (ValueError, RecursionError) as error:

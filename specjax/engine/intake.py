@@ -25,10 +25,12 @@ def read_params(given: Params) -> SamplingParams:
 
 
 class Intake:
-    def __init__(self, settings: Settings, plan: Plan, tokenizer: Any, vocab_size: int, end_ids: list[int]) -> None:
+    def __init__(
+        self, settings: Settings, plan: Plan, tokenizer: Any, vocab_size: int, end_ids: list[int], grammars: Grammars
+    ) -> None:
         self._settings, self._plan, self._tokenizer = settings, plan, tokenizer
         self._vocab_size, self._end_ids = vocab_size, end_ids
-        self._seeds, self._grammars = random.Random(settings.random_seed), Grammars(tokenizer, vocab_size, end_ids)
+        self._seeds, self._grammars = random.Random(settings.random_seed), grammars
         self._spell = functools.cache(lambda token: tokenizer.backend_tokenizer.decode([token], False))
         self.max_tokens = min(plan.pool.context_length, plan.pool.pages * plan.pool.page_size)
 

@@ -139,9 +139,13 @@ class Request:
         on_reply(Reply(text=text, output_ids=self.output[len(self.output) - new :], meta_info=meta))
 
 
+def aborted(message: str) -> dict[str, Any]:
+    return {"type": "abort", "message": message}
+
+
 def failed(message: str) -> dict[str, Any]:
     """The finish reason of a request that the engine could not serve."""
-    return {"type": "abort", "message": message, "status_code": 500}
+    return aborted(message) | {"status_code": 500}
 
 
 def extend(reply: Reply, part: Reply) -> None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from specjax.engine.core import Core
-from specjax.engine.request import Reply, Request, failed
+from specjax.engine.request import Reply, Request, aborted, failed
 from specjax.errors import EngineError, QueueFullError, RequestError
 from specjax.settings import Settings
 
@@ -61,9 +61,7 @@ class Worker:
         """Those that have ended, or were never submitted, are left alone."""
         with self._changed:
             if doomed := [request for request in requests if request in self._open]:
-                self._for_each(
-                    lambda request: self.core.abort(request, {"type": "abort", "message": "aborted"}), doomed
-                )
+                self._for_each(lambda request: self.core.abort(request, aborted("aborted")), doomed)
 
     def flush(self, timeout: float) -> bool:
         """Empties the prefix cache once no request is open. False if that takes longer than `timeout` seconds."""
