@@ -38,7 +38,8 @@ class Link:
     """Host 0's connections to all others, or another host's to it. If one breaks, this process exits."""
 
     def __init__(self, peers: Sequence[Connection], leads: bool) -> None:
-        self.leads, self._peers = leads, peers
+        self.leads = leads
+        self._peers: Sequence[Connection] = peers
         self.on_lost: Callable[[str], None] = lambda cause: None
         self._orders: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         self._sending, self._closed = threading.Lock(), threading.Event()
@@ -85,7 +86,7 @@ class Link:
     def abandon(self) -> None:
         """Leaves after a failure here, so that the others exit too."""
         self._closed.set()
-        self._peers, peers = (), self._peers
+        peers, self._peers = self._peers, ()
         for peer in peers:
             with contextlib.suppress(OSError), socket.socket(fileno=os.dup(peer.fileno())) as same:
                 same.shutdown(socket.SHUT_RDWR)

@@ -55,7 +55,9 @@ def pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int, 
     """As many pages as were asked for, or as fit beside the weights and a step's scratch memory."""
     one, two = (state_bytes(pair, dataclasses.replace(sketch, pages=count)) for count in (1, 2))
     page_bytes, config, fraction = two - one, pair.target.config, settings.mem_fraction_static
-    scratch = 4 * (nodes * config.vocab_size * 3 + chunk * config.mlp_size * 4) // settings.tp_size + 2**31
+    split_logits = settings.disable_logit_features and not settings.speculative_use_rejection_sampling
+    logits = nodes * config.vocab_size // (settings.tp_size if split_logits else 1)
+    scratch = 4 * (logits * 3 + chunk * config.mlp_size * 4 // settings.tp_size) + 2**31
     limit = memory.total * fraction if fraction else memory.total - (scratch // 4 if memory.host else scratch)
     fit = max(math.floor((limit - memory.used - one) / page_bytes) + 1, 0)
     if jax.process_count() > 1:  # every host must compile the same shapes
