@@ -7,6 +7,7 @@ from collections import deque
 from collections.abc import AsyncIterator
 
 from fastapi import Response
+from starlette.concurrency import run_in_threadpool
 from starlette.types import Receive, Scope, Send
 
 from specjax.engine.engine import Engine
@@ -121,7 +122,7 @@ class Relay(Response):
             async for _ in self._updates():
                 pass
             if any(request.params.return_logprob for request in self._call.requests):  # these can be millions
-                response = json_response(await asyncio.to_thread(self._call.whole, self._replies))
+                response = json_response(await run_in_threadpool(self._call.whole, self._replies))
             else:
                 response = json_response(self._call.whole(self._replies))
         except EngineError as error:
@@ -132,8 +133,9 @@ class Relay(Response):
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         try:
             async for update in self._updates():
+                # A prompt's logprobs can be millions. This pool is not the one in which bodies wait for grammars.
                 scored = any(part["meta_info"].get("input_token_logprobs") for part in update.values())
-                if events := await asyncio.to_thread(self._events, update) if scored else self._events(update):
+                if events := await run_in_threadpool(self._events, update) if scored else self._events(update):
                     await send({"type": "http.response.body", "body": events.encode(), "more_body": True})
                 if len(events) > _LARGE_EVENT * len(update) and not all(map(_is_finished, update.values())):
                     with contextlib.suppress(TimeoutError):
