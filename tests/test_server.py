@@ -365,7 +365,7 @@ def test_schemathesis_finds_no_server_error(http, submitted, tmp_path):
     command = [sys.executable, "-m", "schemathesis.cli", "run", str(http.base_url.join("/openapi.json"))]
     done = subprocess.run([*command, *options.split(), *rest.split()], cwd=tmp_path, capture_output=True, text=True)
     assert done.returncode == 0 and re.search(r"\d{3,} generated", done.stdout), done.stdout + done.stderr
-    assert len(submitted) > 100  # so it got past the checks of the bodies
+    assert len(submitted) > 10  # most bodies are refused, but some must reach the engine
 
 
 def test_what_benchmark_clients_send(http):

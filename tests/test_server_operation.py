@@ -127,6 +127,7 @@ def test_the_page(engine):
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_short_soak():
     script = Path(__file__).parents[1] / "scripts" / "soak.py"
     options = ["--requests", "200", "--concurrency", "32", "--distinct", "40"]
