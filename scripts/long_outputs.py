@@ -6,13 +6,12 @@ The short output follows a longer prompt, which the prefix cache holds, so atten
 Without flags it serves a tiny model of the tests with no drafter, so that the host's share is as large as it can be.
 """
 
-import statistics
 import sys
 from collections.abc import Callable
 
 from soak import TINY, Body, Server, serve
 
-SHORT, LONG, REPEATS = 200, 2000, 3
+SHORT, LONG = 200, 2000
 WORD = " the"  # one token
 FLAGS = [TINY, "--max-running-requests", "1", "--chunked-prefill-size", "32"]
 
@@ -33,7 +32,9 @@ def with_top_logprobs(prompt: str, length: int) -> tuple[str, Body]:
 
 
 def milliseconds(server: Server, case: Callable[[str, int], tuple[str, Body]], length: int) -> float:
-    route, body = case(WORD * (1 + (LONG - length) // 2), length)
+    prompt = WORD * (1 + (LONG - length) // 2)
+    list(server.lines(*case(prompt, 1)))  # which caches it
+    route, body = case(prompt, length)
     before = sum(server.process.cpu_times()[:2])
     for _ in server.lines(route, body | {"stream": True}):
         pass
@@ -43,7 +44,5 @@ def milliseconds(server: Server, case: Callable[[str, int], tuple[str, Body]], l
 if __name__ == "__main__":
     with serve(sys.argv[1:] or FLAGS) as server:
         for case in (chat, cumulative_generate, with_top_logprobs):
-            milliseconds(server, case, SHORT)  # which caches the prompt
-            pairs = [[milliseconds(server, case, length) for length in (SHORT, LONG)] for _ in range(REPEATS)]
-            short, long = map(statistics.median, zip(*pairs, strict=True))
+            short, long = (milliseconds(server, case, length) for length in (SHORT, LONG))
             print(f"{case.__name__}: {short:.2f} ms a token of {SHORT}, {long:.2f} of {LONG}", flush=True)
