@@ -48,6 +48,7 @@ def test_the_engine_decodes_through_the_interpreted_tpu_kernels():
     case = expected(draft_path("eagle3-safeailab"), "expected_tree.json")["cases"][0]
     length = 1 + sum(round["accepted"] + 1 for round in case["rounds"][:3])
     settings = TREE | {"context_length": 64, "max_running_requests": 1, "chunked_prefill_size": 32}
+    settings["disable_logit_features"] = True  # fewer programs to compile
     draft = draft_path("eagle3-safeailab")
     with Engine(LLAMA, speculative_draft_model_path=draft, kernels="interpret", **settings) as engine:
         reply = engine.generate(case["prompt_ids"], {"temperature": 0, "max_new_tokens": length})
