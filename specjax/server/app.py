@@ -1,6 +1,5 @@
 """The routes."""
 
-import contextlib
 import dataclasses
 import logging
 import time
@@ -44,9 +43,6 @@ def create_app(engine: Engine, settings: ServerSettings) -> App:
     _add_tokenizer(app, engine)
     _add_information(app, engine, settings, metrics)
     _add_control(app, engine, Profiler(settings.profile_dir))
-    # The first grammar indexes the vocabulary, which would hold the interpreter, and so every stream, for a second.
-    with contextlib.suppress(RequestError):
-        engine.prepare([0], {"regex": "a", "max_new_tokens": 1})
     if engine.settings.disable_logit_features and engine.generation_config.get("repetition_penalty") not in (None, 1):
         log.warning("The model's default repetition_penalty is not applied, because of --disable-logit-features")
     return app
