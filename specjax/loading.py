@@ -12,9 +12,12 @@ import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 
+from kernels_pallas import mesh
 from kernels_pallas.backend import Backend, native_backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.detect import load_drafter
+from specjax.drafters.head import read_token_map
+from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
 from specjax.drafters.own import OwnDrafter, build_drafter, import_drafter
 from specjax.errors import ConfigError
@@ -94,7 +97,9 @@ def load_pair(
         own = import_drafter(settings.speculative_drafter)
     # Everything small is read first, so that a mistake shows before gigabytes are downloaded.
     config = target_config(settings)
-    if draft:
+    if mesh.size(mesh.TP) % settings.ep_size:
+        raise ConfigError(f"ep_size {settings.ep_size} must divide tp_size, which is {mesh.size(mesh.TP)}")
+    if draft and not settings.drafts_with_mtp:
         draft_folder = model_folder(draft, settings.speculative_draft_model_revision)
         draft_config = read_json(draft_folder / "config.json")
         _check_same_tokens(settings, draft_folder)
@@ -108,8 +113,12 @@ def load_pair(
         return Checkpoint(path, dtype, backend, revision, progress)
 
     weights = open_weights(path, settings.revision)
+    weights.expert_groups = settings.ep_size
     target = Decoder(weights, config)
+    mtp = _load_mtp(settings, weights, target) if settings.drafts_with_mtp else None
     weights.finish()
+    if mtp is not None:
+        return Pair(target, mtp)
     if own is not None:
         return Pair(target, build_drafter(own, target))
     if settings.speculative_algorithm == "NGRAM":
@@ -122,7 +131,7 @@ def load_pair(
     weights = open_weights(draft, settings.speculative_draft_model_revision)
     if settings.load_format == "dummy" and "DSparkModel" in str(draft_config.get("architectures")):
         weights.shapes = {"embed_tokens.weight": (), "lm_head.weight": ()}  # that layout stores its own copies
-    weights.shards = settings.speculative_draft_tp_size or weights.shards
+    _split_as_a_draft(settings, weights)
     drafter = load_drafter(
         draft_config,
         weights,
@@ -135,11 +144,31 @@ def load_pair(
     return Pair(target, drafter)
 
 
+def _split_as_a_draft(settings: Settings, weights: Weights) -> None:
+    weights.shards = settings.speculative_draft_tp_size or weights.shards
+    weights.expert_groups = min(settings.ep_size, weights.shards)
+
+
+def _load_mtp(settings: Settings, weights: Weights, target: Decoder) -> Mtp:
+    _split_as_a_draft(settings, weights)
+    mtp = Mtp(weights, target)
+    if settings.speculative_token_map:
+        mtp.head = mtp.head.restrict(read_token_map(settings.speculative_token_map))
+    return mtp
+
+
 def target_config(settings: Settings) -> ModelConfig:
     folder = model_folder(settings.model_path, settings.revision)
     config = ModelConfig.from_dict(read_json(folder / "config.json"), settings.model_path)
     if (settings.context_length or 0) > config.context_length:
         raise ConfigError(f"context_length {settings.context_length} is above the model's {config.context_length}")
+    if settings.ep_size > 1 and not config.mixture:
+        raise ConfigError(f"ep_size is {settings.ep_size}, but {settings.model_path} has no experts")
+    if settings.drafts_with_mtp and not config.mtp_layers:
+        raise ConfigError(
+            f"speculative_algorithm {settings.speculative_algorithm} needs speculative_draft_model_path: "
+            f"{settings.model_path} has no MTP layer"
+        )
     return config
 
 

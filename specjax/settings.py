@@ -11,8 +11,10 @@ from typing import Any, Self
 from specjax.errors import ConfigError
 
 MAX_NODES = 128  # in a tree, counting the root
-ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "PARD", "EAGLE", "EAGLE3", "PEAGLE", "DFLASH", "DSPARK")
-_DTYPES = {"float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16"}
+ALGORITHMS = ("NONE", "NGRAM", "STANDALONE", "PARD", "EAGLE", "EAGLE3", "PEAGLE", "NEXTN", "DFLASH", "DSPARK")
+_SPELLINGS = {
+    "float": "float32", "fp32": "float32", "bf16": "bfloat16", "half": "float16", "fp16": "float16", "mtp": "nextn",
+}  # fmt: skip
 
 
 def setting(
@@ -95,6 +97,9 @@ class Settings(Checked):
         1, "ranks, each with its own requests and cache (default: 1)", "--dp", "--data-parallel-size"
     )
     cp_size: int = setting(1, "devices that share each request's pages (default: 1)", "--context-parallel-size")
+    ep_size: int = setting(
+        1, "groups of the tp_size devices that share out the experts (default: 1)", "--ep", "--expert-parallel-size"
+    )
     nnodes: int = setting(1, "hosts in the mesh (default: 1)")
     node_rank: int = setting(0, "this host's number; host 0 serves (default: 0)", low=0)
     dist_init_addr: str | None = setting(None, "HOST:PORT, where host 0 waits for the others")
@@ -159,11 +164,19 @@ class Settings(Checked):
         if self.nnodes > 1 and not (host and port.isdecimal() and 0 < int(port) < 2**16):
             raise ConfigError(f"nnodes {self.nnodes} needs dist_init_addr as HOST:PORT, got {self.dist_init_addr!r}")
 
+    @property
+    def drafts_with_mtp(self) -> bool:
+        """SGLang's launch lines for MTP say NEXTN, or EAGLE with no other draft."""
+        own = self.speculative_draft_model_path in (None, self.model_path)
+        return own and self.speculative_algorithm in ("NEXTN", "EAGLE")
+
     def _check_speculation(self) -> None:
         algorithm, draft = self.speculative_algorithm, self.speculative_draft_model_path
         if self.speculative_drafter and (algorithm or draft):
             raise ConfigError("speculative_drafter takes no speculative_algorithm or speculative_draft_model_path")
-        if not draft and algorithm not in (None, "NONE", "NGRAM"):
+        if algorithm == "NEXTN" and (not self.drafts_with_mtp or self.speculative_draft_model_revision):
+            raise ConfigError("NEXTN drafts from the target's checkpoint: leave out speculative_draft_model_path")
+        if not draft and algorithm not in (None, "NONE", "NGRAM") and not self.drafts_with_mtp:
             raise ConfigError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path")
         if draft and algorithm in ("NONE", "NGRAM"):
             raise ConfigError(f"speculative_algorithm {algorithm} takes no speculative_draft_model_path")
@@ -171,7 +184,8 @@ class Settings(Checked):
             if name.startswith("speculative_ngram") and algorithm != "NGRAM":
                 raise ConfigError(f"{name} needs speculative_algorithm NGRAM")
             of_a_draft = ("speculative_draft_", "speculative_token_map", "speculative_dflash", "speculative_dspark")
-            if name.startswith(of_a_draft) and not draft:
+            of_mtp = name in ("speculative_draft_model_path", "speculative_draft_tp_size", "speculative_token_map")
+            if name.startswith(of_a_draft) and not (of_mtp if self.drafts_with_mtp else draft):
                 raise ConfigError(f"{name} needs speculative_draft_model_path")
         if self.speculative_dflash_block_size and self.speculative_dflash_block_size - 1 != self.block_drafts:
             raise ConfigError("speculative_dflash_block_size must be speculative_dspark_block_size plus one")
@@ -193,7 +207,7 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
         raise ConfigError(f"{name} must be between {low} and {high}, got {value}")
     if not choices:
         return value
-    spelled = _DTYPES.get(str(value).lower(), str(value).lower())
+    spelled = _SPELLINGS.get(str(value).lower(), str(value).lower())
     for choice in choices:
         if choice.lower() == spelled:
             return choice

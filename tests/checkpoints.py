@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
-HIDDEN, MLP, VOCAB, HEADS, KV_HEADS, HEAD = 32, 48, 97, 4, 2, 16
+HIDDEN, MLP, VOCAB, HEADS, KV_HEADS, HEAD, EXPERT = 32, 48, 97, 4, 2, 16, 20
 BASE = {
     "hidden_size": HIDDEN,
     "intermediate_size": MLP,
@@ -54,6 +54,31 @@ FAMILIES = {
             "truncate": False,
         },
     },
+    "qwen3-moe": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 3,
+        "num_experts": 8,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": EXPERT,
+        "mlp_only_layers": [1],
+        "norm_topk_prob": True,
+    },
+    "glm4-moe": {
+        "model_type": "glm4_moe",
+        "n_routed_experts": 12,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": EXPERT,
+        "n_shared_experts": 2,
+        "n_group": 4,
+        "topk_group": 2,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 1,
+        "attention_bias": True,
+        "use_qk_norm": True,
+        "partial_rotary_factor": 0.5,
+        "rope_theta": 1000.0,
+        "num_nextn_predict_layers": 1,
+    },
 }
 PROMPT = np.random.RandomState(0).randint(VOCAB, size=21).tolist()
 
@@ -74,12 +99,32 @@ def layer_shapes(name, inputs=HIDDEN, norms=("input_layernorm",), qk_norm=False,
     return shapes | {f"{name}.self_attn.{x}_norm.weight": (HEAD,) for x in "qk" if qk_norm}
 
 
+def expert_shapes(name, config):
+    count, shared = config.get("num_experts") or config["n_routed_experts"], config.get("n_shared_experts")
+    widths = {f"experts.{i}": EXPERT for i in range(count)} | ({"shared_experts": shared * EXPERT} if shared else {})
+    shapes = {f"{name}.gate.weight": (count, HIDDEN)}
+    for expert, width in widths.items():
+        shapes |= {f"{name}.{expert}.{part}_proj.weight": (width, HIDDEN) for part in ("gate", "up")}
+        shapes[f"{name}.{expert}.down_proj.weight"] = (HIDDEN, width)
+    return shapes | ({f"{name}.gate.e_score_correction_bias": (count,)} if shared else {})
+
+
 def model_shapes(config):
-    family, vocab = config["model_type"], config["vocab_size"]
-    biased = ("q_proj", "k_proj", "v_proj") if family == "qwen2" else ("proj",) if config.get("mlp_bias") else ()
+    family, vocab, layers = config["model_type"], config["vocab_size"], config["num_hidden_layers"]
+    qkv = ("q_proj", "k_proj", "v_proj")
+    biased = qkv if family in ("qwen2", "glm4_moe") else ("proj",) if config.get("mlp_bias") else ()
     shapes = {"model.embed_tokens.weight": (vocab, HIDDEN), "model.norm.weight": (HIDDEN,)}
-    for i in range(config["num_hidden_layers"]):
-        shapes |= layer_shapes(f"model.layers.{i}", qk_norm=family == "qwen3", biased=biased)
+    for i in range(layers + config.get("num_nextn_predict_layers", 0)):
+        name = f"model.layers.{i}"
+        layer = layer_shapes(name, qk_norm=family.startswith(("qwen3", "glm4")), biased=biased)
+        if "moe" in family and i not in config.get("mlp_only_layers", [0]):
+            layer = {key: shape for key, shape in layer.items() if ".mlp." not in key}
+            layer |= expert_shapes(f"{name}.mlp", config)
+        if i == layers:
+            layer |= {f"{name}.{norm}.weight": (HIDDEN,) for norm in ("enorm", "hnorm", "shared_head.norm")}
+            layer |= {f"{name}.{copy}.weight": (vocab, HIDDEN) for copy in ("embed_tokens", "shared_head.head")}
+            layer[f"{name}.eh_proj.weight"] = (HIDDEN, 2 * HIDDEN)
+        shapes |= layer
     return shapes if config["tie_word_embeddings"] else shapes | {"lm_head.weight": (vocab, HIDDEN)}
 
 

@@ -25,9 +25,10 @@ class Direct:
         if f"{name}.self_attn.{kind}_norm.weight" in self.w:
             y = self.norm(f"{name}.self_attn.{kind}_norm", y)
         if kind != "v":
-            speeds = self.config.get("rope_theta", 1e4) ** -(np.arange(0, HEAD, 2) / HEAD)
-            turned = (y[..., : HEAD // 2] + 1j * y[..., HEAD // 2 :]) * np.exp(1j * positions[:, None, None] * speeds)
-            y = np.concatenate([turned.real, turned.imag], -1)
+            half = int(HEAD * self.config.get("partial_rotary_factor", 1)) // 2
+            speeds = self.config.get("rope_theta", 1e4) ** -(np.arange(half) / half)
+            turned = (y[..., :half] + 1j * y[..., half : 2 * half]) * np.exp(1j * positions[:, None, None] * speeds)
+            y = np.concatenate([turned.real, turned.imag, y[..., 2 * half :]], -1)
         return y if kind == "q" else y.repeat(HEADS // KV_HEADS, 1)
 
     def layer(self, name, residual, attended, mask=None):
@@ -40,8 +41,23 @@ class Direct:
         out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
         x = residual + self.linear(f"{name}.self_attn.o_proj", out.reshape(rows, -1))
         y = self.norm(f"{name}.post_attention_layernorm", x)
-        gate = self.linear(f"{name}.mlp.gate_proj", y)
-        return x + self.linear(f"{name}.mlp.down_proj", gate * sigmoid(gate) * self.linear(f"{name}.mlp.up_proj", y))
+        return x + (self.experts if f"{name}.mlp.gate.weight" in self.w else self.mlp)(f"{name}.mlp", y)
+
+    def mlp(self, name, x):
+        gate = self.linear(f"{name}.gate_proj", x)
+        return self.linear(f"{name}.down_proj", gate * sigmoid(gate) * self.linear(f"{name}.up_proj", x))
+
+    def experts(self, name, x):
+        """GLM's mixture, a token at a time."""
+        out, config = self.mlp(f"{name}.shared_experts", x), self.config
+        for row, token, scores in zip(out, x, sigmoid(self.linear(f"{name}.gate", x)), strict=True):
+            ranks = (scores + self.w[f"{name}.gate.e_score_correction_bias"]).reshape(config["n_group"], -1)
+            ranks[np.sort(ranks)[:, -2:].sum(1).argsort()[: -config["topk_group"]]] = -np.inf
+            chosen = ranks.ravel().argsort()[-config["num_experts_per_tok"] :]
+            for i in chosen:
+                share = config["routed_scaling_factor"] * scores[i] / scores[chosen].sum()
+                row += share * self.mlp(f"{name}.experts.{i}", token)
+        return out
 
     def streams(self, tokens):
         """A language model's r_0 .. r_L, and then f, after the final norm."""
@@ -107,6 +123,23 @@ def eagle(draft, ids, text, steps, taps, third=True, mask=None, normed_residual=
         g, rows = run(tokens, h)
         logits.append(rows[-1])
         tokens, h = [*tokens, ids[rows[-1].argmax()]], np.concatenate([h, g[-1:]])
+    return np.array(logits)
+
+
+def mtp_inputs(model, tokens, features):
+    name = f"layers.{model.config['num_hidden_layers']}"
+    embedded = model.norm(f"{name}.enorm", model.w["embed_tokens.weight"][tokens])
+    return np.concatenate([embedded, model.norm(f"{name}.hnorm", features)], -1)
+
+
+def mtp(model, text, steps):
+    name, tokens, logits = f"layers.{model.config['num_hidden_layers']}", text[1:], []
+    features = model.streams(text[:-1])[-1]
+    for _ in range(steps):
+        u = model.linear(f"{name}.eh_proj", mtp_inputs(model, tokens, features))
+        g = model.norm(f"{name}.shared_head.norm", model.layer(name, u, model.norm(f"{name}.input_layernorm", u)))
+        logits.append(model.linear("lm_head", g[-1]))
+        tokens, features = [*tokens, logits[-1].argmax()], np.concatenate([features, g[-1:]])
     return np.array(logits)
 
 

@@ -89,7 +89,7 @@ def test_split_weights_give_the_same_logits(family, axes, tmp_path):
 
 
 def test_no_read_is_larger_than_a_shard(monkeypatch):
-    tensors, shares = weights._tensors, []
+    tensors, shares = weights.tensors, []
 
     def counted(read, shape, index):
         part = read(index)
@@ -99,7 +99,7 @@ def test_no_read_is_larger_than_a_shard(monkeypatch):
     def spy(file):
         return [(name, shape, functools.partial(counted, read, shape)) for name, shape, read in tensors(file)]
 
-    monkeypatch.setattr(weights, "_tensors", spy)
+    monkeypatch.setattr(weights, "tensors", spy)
     with jax.set_mesh(make_mesh(tp=2)):
         specjax.load(QWEN, dtype="float32")
     assert set(shares) == {0.5}

@@ -14,6 +14,7 @@ from specjax.drafters.eagle import Eagle
 from specjax.drafters.standalone import Standalone
 from specjax.drafters.tree import Shape
 from specjax.models.decoder import Stack
+from specjax.models.experts import Experts
 from specjax.models.sharding import shard_size
 from specjax.step.state import Pair
 
@@ -52,9 +53,15 @@ def measure_ceilings(dtype: np.dtype) -> Ceilings:
 
 def _weights(module: Any, rows: float, passes: int = 1) -> Work:
     """Reading a module's weights `passes` times, for `rows` tokens in all."""
-    leaves = jax.tree.leaves(module)
-    size = sum(map(shard_size, leaves))
-    return Work(passes * size * leaves[0].dtype.itemsize, 2 * rows * size)
+    read = used = 0.0
+    for part in jax.tree.leaves(module, is_leaf=lambda part: isinstance(part, Experts)):
+        size = sum(map(shard_size, jax.tree.leaves(part)))
+        read, used = read + size, used + size
+        if isinstance(part, Experts):  # a pass reads the experts that some token chooses, taken to be at random
+            routed = sum(map(shard_size, jax.tree.leaves(part.routed)))
+            spared = 1 - part.mixture.per_token / part.mixture.count
+            read, used = read - routed * spared ** (rows / max(passes, 1)), used - routed * spared
+    return Work(passes * read * jax.tree.leaves(module)[0].dtype.itemsize, 2 * rows * used)
 
 
 def _attention(stack: Stack, cached: float, pairs: float) -> Work:

@@ -27,6 +27,8 @@ TARGETS: dict[str, dict[str, Any]] = {
         "tiny": ("qwen3", 768, 128, 256, 6, 4, 2, 32, 2048),
     }.items()
 }
+TARGETS["qwen3-30b-a3b"] = dict(zip(_KEYS, ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960), strict=True))
+TARGETS["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark")
 
 
@@ -67,4 +69,4 @@ def draft_config(method: str, shape: str) -> dict[str, Any]:
             "confidence_head_with_markov": True,
         },
     }
-    return base | options[method]
+    return base | {"model_type": base["model_type"].removesuffix("_moe")} | options[method]

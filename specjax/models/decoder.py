@@ -1,4 +1,4 @@
-"""The dense decoder: Llama, Mistral, Qwen2 and Qwen3, which differ only in their `ModelConfig`."""
+"""The decoder of every family. They differ only in their `ModelConfig`."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -83,8 +83,14 @@ class Decoder(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig):
         self.config = config
         hidden, vocab = config.hidden_size, config.vocab_size
+        if config.scale_block:
+            weights.dequantise(config.scale_block)
+        weights.allow(*(f"layers.{config.layers + i}." for i in range(config.mtp_layers)))
         self.embed = Embedding(weights, "embed_tokens", vocab, hidden)
-        blocks = [Block(weights, f"layers.{i}", config, window) for i, window in enumerate(config.windows)]
+        blocks = [
+            Block(weights, f"layers.{i}", config, window, sparse=sparse)
+            for i, (window, sparse) in enumerate(zip(config.windows, config.sparse, strict=True))
+        ]
         self.stack = Stack(config, blocks)
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)
         # On an accelerator a tied head is a transposed copy: it costs the table's memory again, and streams faster.

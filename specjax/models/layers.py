@@ -12,7 +12,8 @@ from kernels_pallas.linear import project_qkv
 from specjax.errors import ConfigError
 from specjax.models.cache import KVCache
 from specjax.models.config import ModelConfig
-from specjax.models.linear import Linear, RMSNorm
+from specjax.models.experts import Experts
+from specjax.models.linear import MLP, Linear, RMSNorm
 from specjax.models.sharding import Split
 from specjax.models.view import View
 from specjax.models.weights import Weights
@@ -20,18 +21,6 @@ from specjax.models.weights import Weights
 KV = tuple[Float[Array, "B M G D"], Float[Array, "B M G D"]]
 
 _TILE = 16  # rows this wide are prefill's; narrower ones are too few to pay for a second collective
-
-
-class MLP(nnx.Module):
-    def __init__(self, weights: Weights, name: str, config: ModelConfig):
-        hidden, inner = config.hidden_size, config.mlp_size
-        both = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
-        self.gate_up = Linear.load(weights, both, hidden, config.mlp_bias, [Split("mlp")] * 2)
-        self.down = Linear.load(weights, {f"{name}.down_proj": hidden}, inner, config.mlp_bias, [Split("mlp", 1)])
-
-    def __call__(self, x: Float[Array, "T hidden"], norm: RMSNorm, spread: bool = False) -> Float[Array, "T hidden"]:
-        """x plus the MLP of its norm."""
-        return self.down(self.gate_up(x, norm, gated=True, spread=spread), residual=x, spread=spread)
 
 
 class Attention(nnx.Module):
@@ -46,11 +35,15 @@ class Attention(nnx.Module):
         queries, keys = config.heads * config.head_dim, config.kv_heads * config.head_dim
         sizes = {f"{name}.q_proj": queries, f"{name}.k_proj": keys, f"{name}.v_proj": keys}
         splits = [Split("heads", 0, size), *[Split("kv_heads", 0, size, repeat=True)] * 2]
-        self.qkv = Linear.load(weights, sizes, inputs, config.qkv_bias, splits)
+
+        def in_rope_order(parts: list[Array]) -> list[Array]:
+            return [*map(config.rope.reorder, parts[:2]), *parts[2:]]
+
+        self.qkv = Linear.load(weights, sizes, inputs, config.qkv_bias, splits, in_rope_order)
         out = {f"{name}.o_proj": config.hidden_size}
         self.out = Linear.load(weights, out, queries, config.out_bias, [Split("heads", 1, size)])
         gains = (weights.take(f"{name}.{x}_norm.weight", config.head_dim) for x in "qk" if config.qk_norm)
-        self.head_gains = nnx.List([nnx.Param(gain) for gain in gains])
+        self.head_gains = nnx.List([nnx.Param(config.rope.reorder(gain)) for gain in gains])
 
     def project(
         self,
@@ -97,12 +90,17 @@ class Block(nnx.Module):
         input_norm: str | None = "input_layernorm",
         inputs: int | None = None,
         causal: bool = True,
+        sparse: bool = False,
     ):
         norm = functools.partial(RMSNorm, weights, width=config.hidden_size, eps=config.norm_eps)
         self.input_norm = nnx.data(norm(f"{name}.{input_norm}") if input_norm else None)
         self.attention = Attention(weights, f"{name}.self_attn", config, inputs or config.hidden_size, window, causal)
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")
-        self.mlp = MLP(weights, f"{name}.mlp", config)
+        self.mlp: MLP | Experts = (
+            Experts(weights, f"{name}.mlp", config)
+            if sparse
+            else MLP(weights, f"{name}.mlp", config.hidden_size, config.mlp_size, config.mlp_bias)
+        )
 
     # Its own jit, with the layer's number as data, so that a deep model is traced and lowered once.
     @jax.jit

@@ -34,7 +34,15 @@ class RMSNorm(nnx.Module):
         return (wide * self.weight[...]).astype(x.dtype)
 
 
-class Embedding(nnx.Module):
+class Sharded(nnx.Module):
+    """A module whose arrays may be split over the mesh."""
+
+    def specs(self) -> Any:
+        """Itself, with where each array lies in place of that array."""
+        raise NotImplementedError
+
+
+class Embedding(Sharded):
     def __init__(self, weights: Weights, name: str, vocab_size: int, width: int):
         self.weight = nnx.Param(weights.take_split(f"{name}.weight", VOCAB, vocab_size, width))
         self.vocab_size, self.shards = vocab_size, weights.shards
@@ -63,7 +71,7 @@ def _join(transpose: bool, where: PartitionSpec, *parts: Array) -> Array:
     )
 
 
-class Linear(nnx.Module):
+class Linear(Sharded):
     """x @ weight + bias. A CPU streams the weight fastest as checkpoints store it, [out, in]; others as [in, out].
 
     Split by outputs, it gives each device its own columns. Split by inputs, it sums over the devices.
@@ -90,9 +98,15 @@ class Linear(nnx.Module):
 
     @classmethod
     def load(
-        cls, weights: Weights, outputs: Mapping[str, int], inputs: int, bias: bool = False, splits: Sequence[Split] = ()
+        cls,
+        weights: Weights,
+        outputs: Mapping[str, int],
+        inputs: int,
+        bias: bool = False,
+        splits: Sequence[Split] = (),
+        adapt: Callable[[list[Array]], list[Array]] = list,
     ) -> "Linear":
-        """`splits` has one entry for each of `outputs`, or none."""
+        """`splits` has one entry for each of `outputs`, or none. `adapt` changes the matrices, and the biases."""
         parts = list(zip(outputs.items(), splits or [None] * len(outputs), strict=True))
         matrices = [weights.take_split(f"{name}.weight", split, size, inputs) for (name, size), split in parts]
         biases = [
@@ -101,13 +115,12 @@ class Linear(nnx.Module):
             if bias
         ]
         real = sum(outputs.values()) if len(outputs) == 1 else None
-        return cls(matrices, biases, weights.backend, parts[0][1], weights.shards, real)
+        return cls(adapt(matrices), adapt(biases), weights.backend, parts[0][1], weights.shards, real)
 
     def _spec(self, *axes: str | None) -> PartitionSpec:
         return spec(*axes, shards=self.shards)
 
     def specs(self) -> Any:
-        """Where each of its arrays lies."""
         matrix = self.axes if self.outputs_first else self.axes[::-1]
         return jax.tree.map(lambda x: self._spec(*matrix) if x.ndim == 2 else self._spec(self.axes[0]), self)
 
@@ -188,7 +201,18 @@ class Linear(nnx.Module):
         return on_shards(local, (self.specs(), self._spec(*self.axes), rows), rows)(self, x, residual)
 
 
+class MLP(nnx.Module):
+    def __init__(self, weights: Weights, name: str, hidden: int, inner: int, bias: bool = False):
+        both = {f"{name}.gate_proj": inner, f"{name}.up_proj": inner}
+        self.gate_up = Linear.load(weights, both, hidden, bias, [Split("mlp")] * 2)
+        self.down = Linear.load(weights, {f"{name}.down_proj": hidden}, inner, bias, [Split("mlp", 1)])
+
+    def __call__(self, x: Float[Array, "T hidden"], norm: RMSNorm, spread: bool = False) -> Float[Array, "T hidden"]:
+        """x plus the MLP of its norm."""
+        return self.down(self.gate_up(x, norm, gated=True, spread=spread), residual=x, spread=spread)
+
+
 def weight_specs(modules: Any) -> list[PartitionSpec]:
     """Where each leaf of some modules lies."""
-    parts = jax.tree.leaves(modules, is_leaf=lambda part: isinstance(part, Linear | Embedding))
-    return jax.tree.leaves([part.specs() if isinstance(part, Linear | Embedding) else _WHOLE for part in parts])
+    parts = jax.tree.leaves(modules, is_leaf=lambda part: isinstance(part, Sharded))
+    return jax.tree.leaves([part.specs() if isinstance(part, Sharded) else _WHOLE for part in parts])

@@ -14,25 +14,31 @@ from specjax.errors import ConfigError
 
 @dataclass(frozen=True)
 class Rope:
-    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions
+    frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
     gain: float = 1.0  # YaRN scales queries and keys
     reach: int = 0  # the context that a scaling provides, where a config may understate it
+    still: int = 0  # further pairs in a head, which do not turn
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int) -> "Rope":
-        """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`."""
+    def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int, partial: float | None) -> "Rope":
+        """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`.
+
+        `partial` is the default share of a head that turns, in a family that has such a setting.
+        """
         options = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
         if any(isinstance(value, Mapping) for value in options.values()):
             raise ConfigError("rope_parameters for each layer type are not supported")
         kind = options.get("rope_type") or options.get("type") or "default"
         if kind == "default":
             kind = options.get("type") or kind
-        if options.get("partial_rotary_factor", config.get("partial_rotary_factor")) not in (None, 1):
-            raise ConfigError("partial_rotary_factor is not supported")
+        share = options.get("partial_rotary_factor") or config.get("partial_rotary_factor") or partial or 1
+        if share != 1 and not (partial and 0 < share < 1 and int(head_dim * share) % 2 == 0):
+            raise ConfigError(f"partial_rotary_factor {share} is not supported for this model_type and head size")
+        still, head_dim = (head_dim - int(head_dim * share)) // 2, int(head_dim * share)
         theta = float(options.get("rope_theta") or config.get("rope_theta") or 10000)
         base = theta ** -(np.arange(0, head_dim, 2) / head_dim)
         if kind == "default":
-            return cls(tuple(base))
+            return cls(tuple(base), still=still)
         if kind not in ("linear", "llama3", "yarn"):
             raise ConfigError(f"rope_type {kind!r} is not supported (default, linear, llama3 and yarn are)")
 
@@ -47,12 +53,25 @@ class Rope:
             kept, gain = _yarn(options, head_dim, theta, trained, factor)
             reach = int(trained * factor)
         kept = kept.clip(0, 1)
-        return cls(tuple(base * (kept + (1 - kept) / factor)), gain, reach)
+        return cls(tuple(base * (kept + (1 - kept) / factor)), gain, reach, still)
 
     def table(self, positions: Int[Array, "T"]) -> Float[Array, "2 T half"]:
         """The cosines and sines of these positions."""
         angles = positions[..., None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
-        return jnp.stack([jnp.cos(angles), jnp.sin(angles)]) * self.gain
+        cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
+        if self.still:
+            rest = jnp.zeros((*positions.shape, self.still))
+            cos, sin = jnp.concatenate([cos, rest + 1], -1), jnp.concatenate([sin, rest], -1)
+        return jnp.stack([cos, sin])
+
+    def reorder(self, rows: Float[Array, "dimensions *rest"]) -> Float[Array, "dimensions *rest"]:
+        """Moves the turning dimensions of stored queries or keys to where the kernels pair them: i with i + half."""
+        if not self.still:
+            return rows
+        pairs = len(self.frequencies)
+        heads = rows.reshape(-1, 2 * (pairs + self.still), *rows.shape[1:])
+        first, second, rest, more = jnp.split(heads, [pairs, 2 * pairs, 2 * pairs + self.still], 1)
+        return jnp.concatenate([first, rest, second, more], 1).reshape(rows.shape)
 
 
 def _yarn(

@@ -23,6 +23,7 @@ AXES = {
     "heads": TP,
     "kv_heads": TP,
     "mlp": TP,
+    "experts": TP,  # each device's experts, or parts of them, one device after another
     "vocab": TP,
     "features": TP,  # the target's, where a drafter reads them
     "tokens": TP,  # the residual stream's rows, in prefill
@@ -124,7 +125,7 @@ class Split:
         return constrain(whole, self.spec(shards))
 
 
-VOCAB, FEATURES = Split("vocab"), Split("features", axis=1)
+VOCAB, FEATURES, EXPERTS = Split("vocab"), Split("features", axis=1), Split("experts")
 
 
 def per_rank(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -2,13 +2,11 @@
 
 import functools
 import zlib
-from collections.abc import Callable, Iterable, Mapping
-from pathlib import Path
+from collections.abc import Mapping
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-import safetensors
 from jax.sharding import PartitionSpec
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -18,11 +16,8 @@ from kernels_pallas import mesh
 from kernels_pallas.backend import Backend
 from specjax.errors import ConfigError
 from specjax.models.hub import weight_files
-from specjax.models.sharding import Split, put
-from specjax.models.torch_file import TorchTensor, read_torch_file
-
-Shape = tuple[int, ...]
-Read = Callable[[tuple[slice, ...]], np.ndarray]  # a part of a stored tensor
+from specjax.models.sharding import EXPERTS, Split, put
+from specjax.models.stored import Read, Shape, block_scaled, tensors
 
 
 class Weights:
@@ -33,6 +28,7 @@ class Weights:
     ) -> None:
         self.backend = backend  # for the products of the layers that are built from these
         self.shards = mesh.size(mesh.TP)  # of those layers; 1 keeps them whole on every device
+        self.expert_groups = 1  # of those shards, among which the experts are shared out
         self.source, self.shapes, self.dtype = source, dict(shapes), jnp.dtype(dtype)
 
     def __contains__(self, name: str) -> bool:
@@ -46,8 +42,26 @@ class Weights:
         """The tensor in `shards` parts, one on each device of the mesh's tensor axis."""
         return split.apply(self.take(name, *shape), self.shards) if split else self.take(name, *shape)
 
+    def take_exact(self, name: str, *shape: int) -> Array:
+        """The tensor in float32."""
+        return self.take(name, *shape).astype(jnp.float32)
+
+    def take_stack(self, pattern: str, count: int, axis: int, *shape: int) -> Array:
+        """The matrices with a number in place of `*`: each device's own experts, and its part of `axis` of each."""
+        return self.take_split(pattern, EXPERTS, *self._stacked(count, axis, shape))
+
+    def _stacked(self, count: int, axis: int, shape: Shape) -> Shape:
+        pieces = self.shards // self.expert_groups
+        return (count * pieces, *(side // pieces if i == axis else side for i, side in enumerate(shape)))
+
+    def dequantise(self, block: Shape) -> None:
+        """Declares that a matrix with a `weight_scale_inv` is FP8, with a scale for each block of this shape."""
+
     def skip(self, *names: str) -> None:
         """Declares that these tensors, if present, are left unused on purpose."""
+
+    def allow(self, *prefixes: str) -> None:
+        """Declares that tensors whose names start so may be taken or left."""
 
     def finish(self) -> None:
         """Fails if a tensor was neither taken nor skipped."""
@@ -59,8 +73,9 @@ class Checkpoint(Weights):
     def __init__(self, path: str, dtype: DTypeLike, backend: Backend, revision: str | None, progress: bool) -> None:
         super().__init__(path, {}, dtype, backend)
         self._unread: dict[str, tuple[str, Read]] = {}
+        self._optional: tuple[str, ...] = ()
         for file in weight_files(path, revision):
-            for stored, shape, read in _tensors(file):
+            for stored, shape, read in tensors(file):
                 name = stored.removeprefix("model.")
                 if name in self.shapes:
                     raise ConfigError(f"{path}: tensor {stored} is stored twice, the second time in {file.name}")
@@ -69,10 +84,39 @@ class Checkpoint(Weights):
         self._prefix = "model." if any(stored != name for name, (stored, _) in self._unread.items()) else ""
         self._bar = tqdm(total=len(self.shapes), desc="Loading", unit="tensor", disable=not progress)
 
+    def dequantise(self, block: Shape) -> None:
+        for name in [name for name in self._unread if f"{name}_scale_inv" in self._unread]:
+            (stored, values), shape = self._unread[name], self.shapes[name]
+            scales = self._open(
+                f"{name}_scale_inv", tuple(-(-n // size) for n, size in zip(shape, block, strict=False))
+            )
+            self._unread[name] = (stored, block_scaled(values, scales, shape, block))
+
     def take(self, name: str, *shape: int) -> Array:
         return self.take_split(name, None, *shape)
 
+    def take_exact(self, name: str, *shape: int) -> Array:
+        return put(shape, PartitionSpec(), self._open(name, shape))
+
     def take_split(self, name: str, split: Split | None, *shape: int) -> Array:
+        read = self._open(name, shape, self.dtype)
+        # Waiting keeps the host from reading ahead of the transfer, and so holds one tensor in its memory.
+        if split and self.shards > 1:
+            return split.put(shape, self.shards, read).block_until_ready()
+        return put(shape, PartitionSpec(), read).block_until_ready()
+
+    def take_stack(self, pattern: str, count: int, axis: int, *shape: int) -> Array:
+        reads = [self._open(pattern.replace("*", str(i)), shape, self.dtype) for i in range(count)]
+        stacked, own = self._stacked(count, axis, shape), count // self.expert_groups
+
+        def read_shard(index: tuple[slice, ...]) -> np.ndarray:
+            group, piece = divmod((index[0].start or 0) // own, self.shards // self.expert_groups)
+            part = (*[slice(None)] * axis, slice(piece * stacked[1 + axis], (piece + 1) * stacked[1 + axis]))
+            return np.stack([read(part) for read in reads[group * own : (group + 1) * own]])
+
+        return put(stacked, EXPERTS.spec(self.shards), read_shard).block_until_ready()
+
+    def _open(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Read:
         if name not in self._unread:
             prefix = "" if name.startswith("lm_head") else self._prefix
             raise ConfigError(f"{self.source}: tensor {prefix}{name} is missing")
@@ -86,20 +130,21 @@ class Checkpoint(Weights):
             tensor = read(index)
             is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
             if name.endswith(".weight") and (not is_float or tensor.itemsize < 2):
-                raise ConfigError(f"{self.source}: tensor {stored} is quantised ({tensor.dtype}): not supported")
-            return tensor.astype(self.dtype if is_float else np.int32, copy=False)
+                raise ConfigError(f"{self.source}: tensor {stored} is quantised ({tensor.dtype}), and has no scales")
+            return tensor.astype(dtype if is_float else np.int32, copy=False)
 
         self._bar.update()
-        # Waiting keeps the host from reading ahead of the transfer, and so holds one tensor in its memory.
-        if split and self.shards > 1:
-            return split.put(shape, self.shards, converted).block_until_ready()
-        return put(shape, PartitionSpec(), converted).block_until_ready()
+        return converted
 
     def skip(self, *names: str) -> None:
         for name in names:
             self._bar.update(self._unread.pop(name, None) is not None)
 
+    def allow(self, *prefixes: str) -> None:
+        self._optional += prefixes
+
     def finish(self) -> None:
+        self.skip(*(name for name in self._unread if name.startswith(self._optional)))
         self._bar.close()
         if extra := sorted(stored for stored, _ in self._unread.values()):
             more = f" and {len(extra) - 5} more" if len(extra) > 5 else ""
@@ -127,27 +172,3 @@ def _draw(seed: Array, shape: Shape, dtype: np.dtype, split: Split | None, shard
     noise = jax.random.normal(jax.random.key(seed, impl="rbg"), shape)
     tensor = (1 + 0.1 * noise if len(shape) == 1 else noise * shape[-1] ** -0.5).astype(dtype)
     return split.apply(tensor, shards) if split else tensor
-
-
-def _tensors(file: Path) -> Iterable[tuple[str, Shape, Read]]:
-    if file.suffix != ".safetensors":
-        saved = read_torch_file(file)
-        if not isinstance(saved, dict) or not all(isinstance(t, TorchTensor) for t in saved.values()):
-            raise ConfigError(f"{file} is not a state dict of tensors")
-        return [(name, tensor.shape, tensor.read) for name, tensor in saved.items()]
-
-    def read(name: str, index: tuple[slice, ...]) -> np.ndarray:
-        # Reopening unmaps the pages of the tensors that were read before.
-        with safetensors.safe_open(file, "numpy") as shard:
-            stored = shard.get_slice(name).get_dtype()
-            if stored.startswith(("F8", "F4")):
-                raise ConfigError(f"{file}: tensor {name} is quantised ({stored}): not supported")
-            whole = all(part == slice(None) for part in index)
-            return shard.get_tensor(name) if whole else shard.get_slice(name)[index]
-
-    try:
-        with safetensors.safe_open(file, "numpy") as shard:
-            names = shard.keys()
-            return [(n, tuple(shard.get_slice(n).get_shape()), functools.partial(read, n)) for n in names]
-    except (OSError, safetensors.SafetensorError) as error:
-        raise ConfigError(f"cannot read {file}: {error}") from error

@@ -1,0 +1,49 @@
+"""MTP, or NEXTN: a layer in the target's own checkpoint, which drafts as EAGLE does."""
+
+import functools
+
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array, Float, Int
+
+from specjax.drafters.eagle import Eagle, EagleLayout
+from specjax.drafters.head import Head
+from specjax.drafters.tree import Shape
+from specjax.errors import ConfigError
+from specjax.models.decoder import FINAL, Decoder, Stack
+from specjax.models.layers import Block
+from specjax.models.linear import Linear, RMSNorm
+from specjax.models.sharding import FEATURES
+from specjax.models.weights import Weights
+
+
+class Mtp(Eagle):
+    """The first MTP layer serves every step, and hands on its normed output."""
+
+    def __init__(self, weights: Weights, target: Decoder):
+        config, name = target.config.next_layer(), f"layers.{target.config.layers}"
+        if not target.config.mtp_layers or (weights.shapes and f"{name}.eh_proj.weight" not in weights):
+            raise ConfigError(f"{weights.source} has no MTP layer: name a draft with speculative_draft_model_path")
+        hidden = config.hidden_size
+        norm = functools.partial(RMSNorm, weights, width=hidden, eps=config.norm_eps)
+        self.name, self.taps = "NEXTN", (FINAL,)
+        self.layout = EagleLayout(config, self.taps, config.vocab_size, name, third=False, norm_output=True)
+        self.embed, self.head = target.embed, Head(target.head)
+        self.pair_norms = nnx.List([norm(f"{name}.enorm"), norm(f"{name}.hnorm")])
+        self.fc = Linear.load(weights, {f"{name}.eh_proj": hidden}, 2 * hidden, splits=[FEATURES])
+        self.stack = Stack(config, [Block(weights, name, config, None, sparse=config.sparse[0])])
+        self.norm = nnx.data(norm(f"{name}.shared_head.norm"))
+        self.mask_hidden = None
+
+    def shapes(self) -> tuple[Shape, ...]:
+        # It was trained on one step, and each further node brings more experts to read.
+        return (Shape(3, 3, 8), Shape.chain(3), Shape.chain(1))
+
+    def reduce(self, taps: Float[Array, "*T hidden"]) -> Float[Array, "*T hidden"]:
+        return taps
+
+    def inputs(
+        self, tokens: Int[Array, "*T"], features: Float[Array, "*T hidden"]
+    ) -> tuple[Float[Array, "*T hidden"], Float[Array, "*T hidden"]]:
+        mixed = self.fc(jnp.concatenate([self.pair_norms[0](self.embed(tokens)), self.pair_norms[1](features)], -1))
+        return mixed, mixed

@@ -1,0 +1,99 @@
+"""A mixture of experts in place of a layer's MLP."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax import lax
+from jax.sharding import PartitionSpec
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.linear import linear
+from kernels_pallas.mesh import TP, on_shards
+from specjax.errors import ConfigError
+from specjax.models.config import Mixture, ModelConfig
+from specjax.models.grouped import through_experts
+from specjax.models.linear import MLP, Linear, RMSNorm, Sharded, weight_specs
+from specjax.models.sharding import EXPERTS, constrain, spec
+from specjax.models.weights import Weights
+
+
+@functools.partial(jax.jit, static_argnums=0)
+def _join(shards: int, *stacks: Float[Array, "E _ inputs"]) -> Float[Array, "E inputs outputs"]:
+    return constrain(jnp.concatenate(stacks, 1).swapaxes(1, 2), EXPERTS.spec(shards))
+
+
+class Routed(Sharded):
+    """The experts' weights. The devices form `groups`, which share out the experts, and within one split each MLP."""
+
+    def __init__(self, weights: Weights, name: str, mixture: Mixture, hidden: int):
+        self.shards, self.backend = weights.shards, weights.backend
+        self.groups = weights.expert_groups
+        if mixture.count % self.groups or mixture.width % (self.shards // self.groups):
+            raise ConfigError(
+                f"{weights.source}: ep_size {self.groups} must divide the {mixture.count} experts, and tp_size "
+                f"{self.shards} over it their width of {mixture.width}"
+            )
+        gate, up = (
+            weights.take_stack(f"{name}.*.{part}_proj.weight", mixture.count, 0, mixture.width, hidden)
+            for part in ("gate", "up")
+        )
+        self.gate_up = nnx.Param(_join(self.shards, gate, up))
+        down = weights.take_stack(f"{name}.*.down_proj.weight", mixture.count, 1, hidden, mixture.width)
+        self.down = nnx.Param(_join(self.shards, down))
+
+    def specs(self) -> Any:
+        return jax.tree.map(lambda _: EXPERTS.spec(self.shards), self)
+
+    def __call__(self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"]) -> Float[Array, "T K hidden"]:
+        """One device's part of the results."""
+        if self.groups > 1:
+            choices -= lax.axis_index(TP) // (self.shards // self.groups) * len(self.down[...])
+        return through_experts(x, choices, self.gate_up[...], self.down[...], self.backend)
+
+
+class Experts(nnx.Module):
+    def __init__(self, weights: Weights, name: str, config: ModelConfig):
+        assert config.mixture
+        self.mixture, hidden = config.mixture, config.hidden_size
+        count, width, shared = self.mixture.count, self.mixture.width, self.mixture.shared
+        self.router = Linear.load(weights, {f"{name}.gate": count}, hidden)
+        self.bias: Any = nnx.data(None)
+        if self.mixture.sigmoid:
+            self.bias = nnx.Param(weights.take_exact(f"{name}.gate.e_score_correction_bias", count))
+        self.routed = Routed(weights, f"{name}.experts", self.mixture, hidden)
+        self.shared = nnx.data(MLP(weights, f"{name}.shared_experts", hidden, width * shared) if shared else None)
+
+    def route(self, x: Float[Array, "T hidden"]) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
+        """Each token's experts, and their shares of its result."""
+        mixture, logits = self.mixture, linear(x, **self.router.operands(None), dtype=jnp.float32)
+        scores = jax.nn.sigmoid(logits) if mixture.sigmoid else jax.nn.softmax(logits)
+        ranks = scores if self.bias is None else scores + self.bias[...]  # the bias picks, but does not weigh
+        if mixture.groups_kept < mixture.groups:  # a group is as good as its best two
+            ranks = ranks.reshape(len(x), mixture.groups, -1)
+            kept = lax.top_k(lax.top_k(ranks, 2)[0].sum(-1), mixture.groups_kept)[1]
+            kept = (kept[..., None] == jnp.arange(mixture.groups)).any(1)
+            ranks = jnp.where(kept[..., None], ranks, -jnp.inf).reshape(len(x), -1)
+        # A NaN row must still choose distinct experts, or it would take the places of other requests' rows.
+        choices = lax.top_k(jnp.where(jnp.isnan(ranks), 0, ranks), mixture.per_token)[1]
+        shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
+        return choices, mixture.scale * shares / (shares.sum(1, keepdims=True) + 1e-20 if mixture.normalise else 1)
+
+    def __call__(self, x: Float[Array, "T hidden"], norm: RMSNorm, spread: bool = False) -> Float[Array, "T hidden"]:
+        """x plus the mixture of its norm. Every device has every token, so one sum over them is all that travels."""
+        shards = self.routed.shards
+
+        def local(own: Experts, x: Array, norm: RMSNorm) -> Array:
+            normed = lax.all_gather(norm(x), TP, tiled=True) if spread else norm(x)
+            choices, shares = own.route(normed)
+            y = (own.routed(normed, choices) * shares[..., None]).sum(1).astype(x.dtype)
+            if own.shared is not None:
+                inner = linear(normed, **own.shared.gate_up.operands(None), gated=True)
+                y = linear(inner, **own.shared.down.operands(None), residual=y)
+            return x + (lax.psum_scatter(y, TP, tiled=True) if spread else lax.psum(y, TP) if shards > 1 else y)
+
+        rows = spec("tokens", shards=shards) if spread else PartitionSpec()
+        specs = jax.tree.unflatten(jax.tree.structure(self), weight_specs(self))
+        return on_shards(local, (specs, rows, PartitionSpec()), rows)(self, x, norm)
