@@ -1,6 +1,6 @@
 """Writes transformers' results for the random models of tests/checkpoints.py to tests/data/families.npz.
 
-Run it from the repository's root in an environment of its own, with torch and transformers:
+Run it from the repository's root in an environment of its own, with torch, transformers and accelerate:
 
     PYTHONPATH=. python scripts/reference_logits.py
 """
@@ -22,6 +22,7 @@ def main() -> None:
     for name, options in FAMILIES.items():
         with tempfile.TemporaryDirectory() as folder:
             model = AutoModelForCausalLM.from_pretrained(save_model(folder, shards=3, **options), dtype=torch.float32)
+        model = model.float()  # MXFP4 is dequantised to bfloat16, which holds it exactly
         tokens = list(PROMPT)
         for _ in range(NEW_TOKENS):
             logits = model(torch.tensor([tokens]), use_cache=False).logits[0]

@@ -21,6 +21,16 @@ BASE = {
     "tie_word_embeddings": False,
 }
 _LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 32}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+LATENT = {
+    "num_key_value_heads": HEADS,
+    "head_dim": 8,
+    "q_lora_rank": 24,
+    "kv_lora_rank": 20,
+    "qk_nope_head_dim": 12,
+    "qk_rope_head_dim": 8,
+    "v_head_dim": 10,
+}
 FAMILIES = {
     "llama3-tied": {
         "model_type": "llama",
@@ -79,6 +89,30 @@ FAMILIES = {
         "rope_theta": 1000.0,
         "num_nextn_predict_layers": 1,
     },
+    "deepseek-v3": {
+        "model_type": "deepseek_v3",
+        **LATENT,
+        "n_routed_experts": 8,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": EXPERT,
+        "n_shared_experts": 1,
+        "n_group": 2,
+        "topk_group": 1,
+        "routed_scaling_factor": 2.5,
+        "first_k_dense_replace": 1,
+        "num_nextn_predict_layers": 1,
+        "rope_scaling": _YARN | {"mscale": 1.0, "mscale_all_dim": 0.7},
+    },
+    "gpt-oss": {
+        "model_type": "gpt_oss",
+        "intermediate_size": 64,
+        "num_local_experts": 4,
+        "num_experts_per_tok": 2,
+        "sliding_window": 6,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "rope_scaling": _YARN | {"truncate": False},
+        "quantization_config": {"quant_method": "mxfp4"},
+    },
 }
 PROMPT = np.random.RandomState(0).randint(VOCAB, size=21).tolist()
 
@@ -99,7 +133,23 @@ def layer_shapes(name, inputs=HIDDEN, norms=("input_layernorm",), qk_norm=False,
     return shapes | {f"{name}.self_attn.{x}_norm.weight": (HEAD,) for x in "qk" if qk_norm}
 
 
+def with_latent_attention(shapes, name, query_rank, inputs=HIDDEN):
+    queries = {"q_a_proj": (24, inputs), "q_a_layernorm": (24,), "q_b_proj": (HEADS * 20, 24)}
+    own = queries if query_rank else {"q_proj": (HEADS * 20, inputs)}
+    own |= {"kv_a_proj_with_mqa": (28, inputs), "kv_a_layernorm": (20,), "kv_b_proj": (HEADS * 22, 20)}
+    own["o_proj"] = (HIDDEN, HEADS * 10)
+    others = {key: shape for key, shape in shapes.items() if not key.startswith(f"{name}.self_attn.")}
+    return others | {f"{name}.self_attn.{key}.weight": shape for key, shape in own.items()}
+
+
 def expert_shapes(name, config):
+    if config["model_type"] == "gpt_oss":
+        shapes = {f"{name}.router.weight": (4, HIDDEN), f"{name}.router.bias": (4,)}
+        for part, outputs, inputs in (("gate_up_proj", 128, HIDDEN), ("down_proj", HIDDEN, 64)):
+            blocks = (4, outputs, inputs // 32)
+            kinds = {"bias": (4, outputs), "blocks": (*blocks, 16), "scales": blocks}
+            shapes |= {f"{name}.experts.{part}_{kind}": shape for kind, shape in kinds.items()}
+        return shapes
     count, shared = config.get("num_experts") or config["n_routed_experts"], config.get("n_shared_experts")
     widths = {f"experts.{i}": EXPERT for i in range(count)} | ({"shared_experts": shared * EXPERT} if shared else {})
     shapes = {f"{name}.gate.weight": (count, HIDDEN)}
@@ -113,11 +163,16 @@ def model_shapes(config):
     family, vocab, layers = config["model_type"], config["vocab_size"], config["num_hidden_layers"]
     qkv = ("q_proj", "k_proj", "v_proj")
     biased = qkv if family in ("qwen2", "glm4_moe") else ("proj",) if config.get("mlp_bias") else ()
+    biased = (*qkv, "o_proj") if family == "gpt_oss" else biased
     shapes = {"model.embed_tokens.weight": (vocab, HIDDEN), "model.norm.weight": (HIDDEN,)}
     for i in range(layers + config.get("num_nextn_predict_layers", 0)):
         name = f"model.layers.{i}"
         layer = layer_shapes(name, qk_norm=family.startswith(("qwen3", "glm4")), biased=biased)
-        if "moe" in family and i not in config.get("mlp_only_layers", [0]):
+        if family == "deepseek_v3":
+            layer = with_latent_attention(layer, name, config["q_lora_rank"])
+        if family == "gpt_oss":
+            layer[f"{name}.self_attn.sinks"] = (HEADS,)
+        if "num_experts_per_tok" in config and (family == "gpt_oss" or i not in config.get("mlp_only_layers", [0])):
             layer = {key: shape for key, shape in layer.items() if ".mlp." not in key}
             layer |= expert_shapes(f"{name}.mlp", config)
         if i == layers:
@@ -133,6 +188,10 @@ def draw(shapes, seed=0):
     tensors = {}
     for name, shape in shapes.items():
         noise = np.random.RandomState(zlib.crc32(f"{seed}{name}".encode())).normal(size=shape)
+        if name.endswith(("_blocks", "_scales")):  # MXFP4, large enough that some activations are clamped
+            low, high = (0, 256) if name.endswith("_blocks") else (122, 126) if "gate_up" in name else (119, 122)
+            tensors[name] = np.uint8(low + np.int64(abs(noise) * 1e6) % (high - low))
+            continue
         is_gain = len(shape) == 1 and name.endswith(".weight")
         tensors[name] = np.float32(1 + 0.3 * noise if is_gain else 1.5 * noise * shape[-1] ** -0.5)
     return tensors

@@ -31,13 +31,33 @@ class Direct:
             y = np.concatenate([turned.real, turned.imag, y[..., 2 * half :]], -1)
         return y if kind == "q" else y.repeat(HEADS // KV_HEADS, 1)
 
+    def expanded(self, name, x, positions):
+        """MLA with no RoPE scaling, and every head's own keys and values."""
+        rank, still, turning = (self.config[key] for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"))
+
+        def turn(y):
+            angles = positions[:, None, None] * 1e4 ** -(np.arange(0, turning, 2) / turning)
+            return (np.ascontiguousarray(y).view(complex) * np.exp(1j * angles)).view(float)
+
+        if self.config["q_lora_rank"]:
+            q = self.linear(f"{name}.q_b_proj", self.norm(f"{name}.q_a_layernorm", self.linear(f"{name}.q_a_proj", x)))
+        else:
+            q = self.linear(f"{name}.q_proj", x)
+        q, low = q.reshape(len(x), HEADS, -1), self.linear(f"{name}.kv_a_proj_with_mqa", x)
+        kv = self.linear(f"{name}.kv_b_proj", self.norm(f"{name}.kv_a_layernorm", low[:, :rank]))
+        k, v = np.split(kv.reshape(len(x), HEADS, -1), [still], -1)
+        k = np.concatenate([k, turn(low[:, None, rank:]).repeat(HEADS, 1)], -1)
+        return np.concatenate([q[..., :still], turn(q[..., still:])], -1), k, v
+
     def layer(self, name, residual, attended, mask=None):
         """The last rows of `attended` make the queries, and all of them the keys. Causal unless `mask` says."""
         positions, rows = np.arange(len(attended)), len(residual)
-        q = self.heads(name, "q", attended[-rows:], positions[-rows:])
-        k, v = (self.heads(name, kind, attended, positions) for kind in "kv")
+        if "kv_lora_rank" in self.config:
+            q, k, v = self.expanded(f"{name}.self_attn", attended, positions)
+        else:
+            q, k, v = (self.heads(name, kind, attended, positions) for kind in "qkv")
         mask = positions[-rows:, None] >= positions if mask is None else mask
-        weights = np.exp(np.einsum("qhd,khd->hqk", q, k) / HEAD**0.5) * mask
+        weights = np.exp(np.einsum("qhd,khd->hqk", q[-rows:], k) / q.shape[-1] ** 0.5) * mask
         out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
         x = residual + self.linear(f"{name}.self_attn.o_proj", out.reshape(rows, -1))
         y = self.norm(f"{name}.post_attention_layernorm", x)
@@ -48,7 +68,7 @@ class Direct:
         return self.linear(f"{name}.down_proj", gate * sigmoid(gate) * self.linear(f"{name}.up_proj", x))
 
     def experts(self, name, x):
-        """GLM's mixture, a token at a time."""
+        """GLM's and DeepSeek's mixture, a token at a time."""
         out, config = self.mlp(f"{name}.shared_experts", x), self.config
         for row, token, scores in zip(out, x, sigmoid(self.linear(f"{name}.gate", x)), strict=True):
             ranks = (scores + self.w[f"{name}.gate.e_score_correction_bias"]).reshape(config["n_group"], -1)

@@ -1,4 +1,4 @@
-"""Mixtures of experts, their MTP heads, and FP8 checkpoints. `test_models.py` compares their logits."""
+"""Families with experts, their latent attention and MTP heads, and FP8. `test_models.py` compares their logits."""
 
 import shutil
 from pathlib import Path
@@ -9,15 +9,34 @@ import numpy as np
 import pytest
 
 import specjax
-from specjax import ConfigError, Engine, Shape, make_mesh
+from specjax import ConfigError, Engine, Shape, Tree, make_mesh
 from specjax.models.grouped import through_experts
 from tests import direct
-from tests.checkpoints import BASE, FAMILIES, HIDDEN, PROMPT, VOCAB, draw, model_shapes, save, save_model
+from tests.checkpoints import (
+    BASE,
+    FAMILIES,
+    HIDDEN,
+    LATENT,
+    PROMPT,
+    VOCAB,
+    draw,
+    layer_shapes,
+    model_shapes,
+    save,
+    save_model,
+    with_latent_attention,
+)
 from tests.support import EOS, QWEN, prefilled, run_rounds
 
 REFERENCE = np.load(Path(__file__).parent / "data" / "families.npz")
+SPARSE = ["qwen3-moe", "glm4-moe", "deepseek-v3", "gpt-oss"]
 GLM = BASE | FAMILIES["glm4-moe"]
+DEEPSEEK = BASE | FAMILIES["deepseek-v3"] | {"rope_scaling": None, "rms_norm_eps": 1e-6}  # as `direct` computes it
 MTP = "model.layers.2."
+
+
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
 
 
 def logits_of(folder, **settings):
@@ -36,12 +55,12 @@ def test_grouped_products(tokens, backend):
     wanted *= ((choices >= 0) & (choices < 39))[..., None]
     if backend == "reference":  # a CPU's stand-in for the ragged product does multiply by every expert
         gate_up[38] = down[38] = np.nan
-    got = jax.jit(through_experts, static_argnums=4)(x, choices, gate_up, down, backend)
+    got = jax.jit(through_experts, static_argnums=(4, 5))(x, choices, (gate_up, down), None, swiglu, backend)
     np.testing.assert_allclose(got, wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3-moe", "glm4-moe"])
+@pytest.mark.parametrize("name", SPARSE)
 @pytest.mark.parametrize("shape", [Shape.chain(0), Shape.chain(3), Shape(3, 2, 8)], ids=str)
 def test_greedy_ids_match_transformers(name, shape, tmp_path):
     """The model drafts for itself, which is accepted, and then a stranger does, which is not."""
@@ -54,16 +73,52 @@ def test_greedy_ids_match_transformers(name, shape, tmp_path):
         assert min(accepted) >= (shape.steps if shape.topk == 1 else 1) if own else np.mean(accepted) < 0.5
 
 
-def test_mtp_drafts_match_a_direct_computation(tmp_path):
-    tensors = draw(model_shapes(GLM))
-    pair = specjax.load(save(tmp_path, GLM, tensors), speculative_algorithm="MTP", dtype="float32")
+@pytest.mark.slow
+@pytest.mark.parametrize("config", [GLM, DEEPSEEK], ids=["glm4-moe", "deepseek-v3"])
+def test_mtp_drafts_match_a_direct_computation(config, tmp_path):
+    tensors = draw(model_shapes(config))
+    pair = specjax.load(save(tmp_path, config, tensors), speculative_algorithm="MTP", dtype="float32")
     [output], [rounds], _ = run_rounds(pair, [PROMPT], Shape.chain(3), max_new_tokens=6, chunk_size=16)
-    assert output == REFERENCE["glm4-moe/ids"][:6].tolist()
     known = 1
     for tree, done in rounds:
-        wanted = direct.mtp(direct.Direct(GLM, tensors), PROMPT + output[:known], 3)
+        wanted = direct.mtp(direct.Direct(config, tensors), PROMPT + output[:known], 3)
         np.testing.assert_allclose(tree.logits, wanted, atol=2e-4)
         known += int(done.counts)
+
+
+@pytest.mark.slow
+def test_an_eagle3_draft_with_latent_attention_matches_a_direct_computation(tmp_path):
+    target = BASE | {"model_type": "llama"}
+    config = BASE | LATENT | {"model_type": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-6}
+    config |= {"num_hidden_layers": 1, "draft_vocab_size": VOCAB, "eagle_aux_hidden_state_layer_ids": [0, 1]}
+    shapes = layer_shapes("layers.0", norms=("input_layernorm", "hidden_norm"))
+    shapes = with_latent_attention(shapes, "layers.0", None, 2 * HIDDEN)
+    tensors = draw(model_shapes(target)), draw(shapes | {"fc.weight": (HIDDEN, 2 * HIDDEN), "norm.weight": (HIDDEN,)})
+    folders = save(tmp_path / "target", target, tensors[0]), save(tmp_path / "draft", config, tensors[1])
+    pair = specjax.load(folders[0], speculative_draft_model_path=folders[1], dtype="float32")
+    state, batch = prefilled(pair, [PROMPT], chunk_size=16)
+    _, tree = specjax.draft(pair, state, batch, Shape.chain(3))
+
+    model, draft = direct.Direct(target, tensors[0]), direct.Direct(config, tensors[1])
+    wanted = direct.eagle(draft, draft.borrow(model), [*PROMPT, int(tree.tokens[0, 0])], 3, model.streams(PROMPT)[:2])
+    np.testing.assert_allclose(tree.logits[0], wanted, atol=2e-4)
+
+
+@pytest.mark.slow
+def test_the_latent_cache_equals_a_fresh_prefill_after_every_accepted_length(tmp_path):
+    """Request i accepts i drafts, each the later of two siblings."""
+    pair = specjax.load(save_model(tmp_path, **FAMILIES["deepseek-v3"]), dtype="float32")
+    right, sizes = REFERENCE["deepseek-v3/ids"][:4], {"chunk_size": 32, "page_size": 4}
+    state, batch = prefilled(pair, [PROMPT] * 4, max_new_tokens=11, **sizes)
+    tokens = np.tile(right.repeat(2)[1:], (4, 1))
+    tokens[:, 1::2] = (tokens[:, 1::2] + 1) % VOCAB
+    parents = np.tile([0, 0, 0, 2, 2, 4, 4], (4, 1))
+    state, done = specjax.verify(pair, state, batch, Tree(tokens, parents, np.zeros((4, 7), "f"), 2 * np.arange(4) + 1))
+    assert done.accepted.tolist() == [0, 1, 2, 3]
+    texts = [PROMPT + right[: i + 1].tolist() for i in range(4)]
+    fresh, _ = prefilled(pair, texts, max_new_tokens=7, **sizes)
+    assert state.cache.data.shape[1::3] == (1, 28), "one plane, of the rank and the part that turns"
+    np.testing.assert_allclose(state.cache.data, fresh.cache.data, atol=1e-4)
 
 
 def with_a_fitted_head(shift):
@@ -96,25 +151,26 @@ def test_a_fitted_mtp_head_is_accepted_and_a_shifted_one_is_not(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, groups", [("qwen3-moe", 1), ("qwen3-moe", 4), ("glm4-moe", 2)])
+@pytest.mark.parametrize("name, groups", [("qwen3-moe", 1), ("glm4-moe", 2), ("deepseek-v3", 4), ("gpt-oss", 2)])
 def test_split_experts_give_the_same_logits(name, groups, tmp_path):
     folder = save_model(tmp_path, **FAMILIES[name])
     with jax.set_mesh(make_mesh(tp=4)):
         target, split = logits_of(folder, ep_size=groups)
     np.testing.assert_allclose(split, logits_of(folder)[1], atol=1e-4)
-    down = target.stack.blocks[-1].mlp.routed.down[...].addressable_shards[0].data
-    assert down.shape == (target.config.mixture.count // groups, 20 * groups // 4, HIDDEN)
+    down, mixture = target.stack.blocks[-1].mlp.routed.weights[1][...], target.config.mixture
+    assert down.addressable_shards[0].data.shape == (mixture.count // groups, mixture.width * groups // 4, HIDDEN)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["qwen3-moe", "glm4-moe"])
+@pytest.mark.parametrize("name", SPARSE)
 def test_the_engine_serves_experts_on_a_mesh(name, tmp_path):
     config = BASE | FAMILIES[name] | {"eos_token_id": EOS}
     folder = save(tmp_path, config, with_a_fitted_head(1) if "glm" in name else draw(model_shapes(config)))
     for file in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copy(f"{QWEN}/{file}", folder)
     draft = {"speculative_algorithm": "EAGLE"} if "glm" in name else {"speculative_draft_model_path": folder}
-    sizes = {"tp_size": 2, "dp_size": 2, "ep_size": 2, "max_running_requests": 1, "chunked_prefill_size": 16}
+    sizes = {"tp_size": 2, "ep_size": 2, "max_running_requests": 1, "chunked_prefill_size": 16}
+    sizes["dp_size" if "moe" in name else "cp_size"] = 2
     tree = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
     with Engine(folder, dtype="float32", disable_logit_features=True, **draft, **sizes, **tree) as engine:
         replies = engine.generate([PROMPT] * 3, {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True})

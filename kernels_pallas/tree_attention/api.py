@@ -24,11 +24,13 @@ def padded_head_dim(backend: Backend, head_dim: int, kv_heads: int) -> int:
 
 
 def unsupported(
-    backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int, partial: bool = False
+    backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int, partial: bool = False, planes: int = 2
 ) -> str | None:
     """Why the backend cannot run such a cache, or None if it can."""
     if partial and backend == "gpu":
-        return "the GPU kernel gives no partial results, which a context split over devices needs"
+        return "the GPU kernel gives no partial results, which attention sinks and a split context need"
+    if planes == 1 and backend == "gpu":
+        return "the GPU kernel reads no latent cache"
     return _implementation(backend).unsupported(jnp.dtype(dtype), head_dim, page_size)
 
 
@@ -38,7 +40,7 @@ def tree_attention(
     k: Float[Array, "B M G D"],
     v: Float[Array, "B M G D"],
     mask: Bool[Array, "B Q M"],
-    cache: Float[Array, "L 2 pages P GD"],
+    cache: Float[Array, "L planes pages P GD"],
     layer: int | Int[Array, ""],
     page_table: Int[Array, "B W"],
     starts: Int[Array, "B Q"],
@@ -54,8 +56,9 @@ def tree_attention(
     where `mask[b, i, j]`. A sliding window is a start above 0; a tree, a causal tile and a bidirectional
     block are masks. Starts are never negative. A query that sees nothing gets zeros.
 
-    The cache is only read. Whatever lies at or past `lengths[b]` may hold NaN, and table entries past it may
-    be any valid page. Scores and sums are float32. The work follows the live context, not the table's width.
+    The cache is only read. If it has one plane, its keys are also its values. Whatever lies at or past
+    `lengths[b]` may hold NaN, and table entries past it may be any valid page.
+    Scores and sums are float32. The work follows the live context, not the table's width.
 
     Returns [B, Q, H, D]. With `partial`, also the log of each softmax's denominator, [B, Q, H, 1] in float32, by
     which results over different keys are merged.
@@ -66,7 +69,8 @@ def tree_attention(
         raise ValueError(f"{heads} query heads do not divide into {kv_heads} key/value heads")
     if not q.dtype == k.dtype == v.dtype == cache.dtype:
         raise ValueError(f"q, k, v and the cache differ in dtype: {[x.dtype.name for x in (q, k, v, cache)]}")
-    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=cache.shape[3], partial=partial):
+    _, planes, _, size, _ = cache.shape
+    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=size, partial=partial, planes=planes):
         raise ValueError(f"the {backend} tree attention cannot run: {reason}")
     padded = padded_head_dim(backend, head_dim, kv_heads)
     if cache.shape[-1] != kv_heads * padded:

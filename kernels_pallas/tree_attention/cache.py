@@ -2,32 +2,34 @@
 
 One array holds every layer, as `[L, 2, pages, P, G * D]` with keys before values. A token's heads lie
 side by side in one row, so a page of one head is a plain 2D tile for TMA and DMA alike, and all layers
-commit in one scatter of whole rows.
+commit in one scatter of whole rows. A latent cache has one plane in place of the two.
 """
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 
-def cache_shape(layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int) -> tuple[int, ...]:
+def cache_shape(
+    layers: int, pages: int, page_size: int, kv_heads: int, head_dim: int, planes: int = 2
+) -> tuple[int, ...]:
     """The cache's shape. `head_dim` is the padded size, from `padded_head_dim`."""
-    return (layers, 2, pages, page_size, kv_heads * head_dim)
+    return (layers, planes, pages, page_size, kv_heads * head_dim)
 
 
 def write_cache(
-    cache: Float[Array, "L 2 pages P GD"],
-    kv: Float[Array, "layers 2 T G D"],
+    cache: Float[Array, "L planes pages P GD"],
+    kv: Float[Array, "layers planes T G D"],
     rows: Int[Array, "T"],
     first_layer: int | Int[Array, ""] = 0,
-) -> Float[Array, "L 2 pages P GD"]:
+) -> Float[Array, "L planes pages P GD"]:
     """Writes token t of consecutive layers at `rows[t]` = page * P + offset. Negative rows are dropped."""
-    layers, _, _, kv_heads, head_dim = kv.shape
+    layers, each, _, kv_heads, head_dim = kv.shape
     total_layers, _, pages, page_size, width = cache.shape
     kv = jnp.pad(kv, [(0, 0)] * 4 + [(0, width // kv_heads - head_dim)]).astype(cache.dtype)
-    planes = 2 * first_layer + jnp.arange(2 * layers)
+    planes = each * first_layer + jnp.arange(each * layers)
     plane_rows = pages * page_size
     # Index -1 would wrap around, so dropped rows point past the end instead.
-    index = jnp.where(rows >= 0, planes[:, None] * plane_rows + rows, 2 * total_layers * plane_rows)
+    index = jnp.where(rows >= 0, planes[:, None] * plane_rows + rows, each * total_layers * plane_rows)
     # A scatter on the leading axis of a 2D view is the one form that XLA never transposes the cache for.
     flat = cache.reshape(-1, width).at[index.reshape(-1)].set(kv.reshape(-1, width), mode="drop")
     return flat.reshape(cache.shape)

@@ -27,7 +27,7 @@ def attend(
     k: Float[Array, "B M G D"],
     v: Float[Array, "B M G D"],
     mask: Bool[Array, "B Q M"],
-    cache: Float[Array, "L 2 pages P GD"],
+    cache: Float[Array, "L planes pages P GD"],
     layer: Int[Array, ""],
     page_table: Int[Array, "B W"],
     starts: Int[Array, "B Q"],
@@ -37,7 +37,7 @@ def attend(
 ) -> Float[Array, "B Q H D"] | tuple[Float[Array, "B Q H D"], Float[Array, "B Q H 1"]]:
     batch, queries, _, head_dim = q.shape
     kv_heads = k.shape[2]
-    _, _, pages, page_size, width = cache.shape
+    _, planes, pages, page_size, width = cache.shape
     grouped = q.reshape(batch, queries, kv_heads, -1, head_dim).swapaxes(1, 2)
 
     # Accelerators would otherwise round float32 operands to fewer bits.
@@ -58,11 +58,11 @@ def attend(
         positions = block * BLOCK + jnp.arange(BLOCK)
         live = positions < lengths[:, None]
         rows = page_table.take(positions // page_size, axis=1, mode="clip") * page_size + positions % page_size
-        rows = (2 * layer + jnp.arange(2))[:, None, None] * pages * page_size + rows
+        rows = (planes * layer + jnp.arange(planes))[:, None, None] * pages * page_size + rows
         kv = cache.reshape(-1, width).take(rows, axis=0, mode="clip")
         # A zero weight does not cancel a NaN, so dead rows are cleared as well as masked.
-        keys, values = jnp.where(live[..., None], kv, 0).reshape(2, batch, BLOCK, kv_heads, head_dim)
-        return accumulate(running, keys, values, live[:, None] & (positions >= starts[..., None]))
+        kv = jnp.where(live[..., None], kv, 0).reshape(planes, batch, BLOCK, kv_heads, head_dim)
+        return accumulate(running, kv[0], kv[-1], live[:, None] & (positions >= starts[..., None]))
 
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     running = accumulate((zeros + _LOWEST, zeros, jnp.zeros(grouped.shape, jnp.float32)), k, v, mask)

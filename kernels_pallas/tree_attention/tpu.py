@@ -124,7 +124,7 @@ def _kernel(
     cache: Ref,
     outputs: tuple[Ref, ...],
     softmax: _Softmax,
-    buffers: Ref,  # [2, 2, T, GD]: two blocks of keys and values
+    buffers: Ref,  # [2, planes, T, GD]: two blocks of keys and values
     semaphores: Ref,
     turn: Ref,  # which buffer holds this tile's first block
     *,
@@ -169,9 +169,10 @@ def _kernel(
         fetch(tables[0], 1 - side, page + block // page_size, end)
         pl.when(i == blocks - 1)(lambda: fetch_next_tile(1 - side))
         fetch(tables[0], side, page, end, wait=True)
-        _clear(buffers.at[side, 1], end - page * page_size)
+        keys, values = buffers.at[side, 0], buffers.at[side, buffers.shape[1] - 1]
+        _clear(values, end - page * page_size)
         positions = page * page_size + lax.broadcasted_iota(jnp.int32, (rows, block), 1)
-        fold(buffers.at[side, 0], buffers.at[side, 1], (positions >= starts[...]) & (positions < end))
+        fold(keys, values, (positions >= starts[...]) & (positions < end))
 
     _store(softmax, *outputs)
 
@@ -199,7 +200,7 @@ def _launch(
     k: Float[Array, "B M GD"],
     v: Float[Array, "B M GD"],
     mask: Bool[Array, "tiles R M"],
-    cache: Float[Array, "L 2 pages P GD"],
+    cache: Float[Array, "L planes pages P GD"],
     layer: Int[Array, ""],
     page_table: Int[Array, "B W"],
     starts: Int[Array, "tiles R"],
@@ -252,7 +253,7 @@ def _launch(
             out_specs=[tuple(pl.BlockSpec((None, None, *shape), result) for shape in shapes)],
             scratch_shapes=[
                 _Softmax(*(pltpu.VMEM(shape, jnp.float32) for shape in (column, column, q.shape[1:]))),
-                pltpu.VMEM((2, 2, block, width), cache.dtype),
+                pltpu.VMEM((2, cache.shape[1], block, width), cache.dtype),
                 pltpu.SemaphoreType.DMA((2,)),
                 pltpu.SMEM((1,), jnp.int32),
             ],
@@ -275,7 +276,7 @@ def attend(
     k: Float[Array, "B M G D"],
     v: Float[Array, "B M G D"],
     mask: Bool[Array, "B Q M"],
-    cache: Float[Array, "L 2 pages P GD"],
+    cache: Float[Array, "L planes pages P GD"],
     layer: Int[Array, ""],
     page_table: Int[Array, "B W"],
     starts: Int[Array, "B Q"],

@@ -69,7 +69,7 @@ def _attention(stack: Stack, cached: float, pairs: float) -> Work:
     config = stack.config
     width = config.layers * config.head_dim / stack.shards / mesh.size(mesh.CP)
     kv_heads = max(config.kv_heads, stack.shards)
-    return Work(2 * cached * width * kv_heads * stack.dtype.itemsize, 4 * pairs * width * config.heads)
+    return Work(config.planes * cached * width * kv_heads * stack.dtype.itemsize, 4 * pairs * width * config.heads)
 
 
 def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str, Work]:

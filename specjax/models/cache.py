@@ -20,6 +20,8 @@ from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.sharding import constrain, spec
 
+KV = tuple[Float[Array, "B M G D"], ...]  # keys and values, or latents that are both
+
 
 @dataclass(frozen=True)
 class Pool:
@@ -39,7 +41,7 @@ class Pool:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KVCache:
-    data: Float[Array, "L 2 pages P GD"]
+    data: Float[Array, "L planes pages P GD"]
     backend: Backend = field(metadata={"static": True})
     # Why this cache uses the reference although the pool asked for kernels. Start-up reports it.
     fallback: str | None = field(metadata={"static": True})
@@ -56,11 +58,12 @@ class KVCache:
             dtype=dtype,
             head_dim=config.head_dim,
             page_size=pool.page_size // stripes,
-            partial=stripes > 1,
+            partial=stripes > 1 or config.sinks,
+            planes=config.planes,
         )
         backend: Backend = "reference" if reason else pool.backend
         head_dim = kernel.padded_head_dim(backend, config.head_dim, kv_heads // shards)
-        shape = kernel.cache_shape(config.layers, pool.pages, pool.page_size, kv_heads, head_dim)
+        shape = kernel.cache_shape(config.layers, pool.pages, pool.page_size, kv_heads, head_dim, config.planes)
         return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes)
 
     @property
@@ -73,21 +76,21 @@ class KVCache:
 
     def write(
         self,
-        layers: Sequence[tuple[Float[Array, "B Q G D"], Float[Array, "B Q G D"]]],
+        layers: Sequence[KV],
         page_table: Int[Array, "B W"],
         positions: Int[Array, "B Q"],
         first_layer: int | Int[Array, ""] = 0,
     ) -> "KVCache":
         """Stores the keys and values of consecutive layers at each token's position, unless that is negative."""
 
-        def local(data: Array, layers: Sequence[tuple[Array, Array]], rest: tuple) -> Array:
+        def local(data: Array, layers: Sequence[KV], rest: tuple) -> Array:
             (page_table, positions, first_layer), size = rest, data.shape[3]
             pages = jnp.take_along_axis(page_table, positions // self.page_size, axis=1, mode="clip")
             kept, offsets = positions >= 0, positions % self.page_size
             if self.stripes > 1:
                 kept, offsets = kept & (offsets // size == lax.axis_index(CP)), offsets % size
             kv = jnp.stack([x for keys_and_values in layers for x in keys_and_values])
-            kv = kv.reshape(len(layers), 2, -1, *kv.shape[3:])
+            kv = kv.reshape(len(layers), data.shape[1], -1, *kv.shape[3:])
             return kernel.write_cache(data, kv, jnp.where(kept, pages * size + offsets, -1).reshape(-1), first_layer)
 
         heads = spec(None, None, "kv_heads", shards=self.shards)
@@ -97,30 +100,34 @@ class KVCache:
     def attend(
         self,
         q: Float[Array, "B Q H D"],
-        kv: tuple[Float[Array, "B M G D"], Float[Array, "B M G D"]],
+        kv: KV,
         mask: Bool[Array, "B Q M"],
         layer: int | Int[Array, ""],
         page_table: Int[Array, "B W"],
         starts: Int[Array, "B Q"],
         lengths: Int[Array, "B"],
+        sinks: Float[Array, "H"] | None = None,
     ) -> Float[Array, "B Q H D"]:
-        """`tree_attention` over one layer, wherever its heads and tokens lie."""
+        """`tree_attention` over one layer, wherever its heads and tokens lie. A sink is a key with no value."""
         attention = functools.partial(kernel.tree_attention, scale=q.shape[-1] ** -0.5, backend=self.backend)
 
-        def local(data: Array, q: Array, kv: tuple[Array, Array], rest: tuple) -> Array:
-            mask, layer, page_table, *span = rest
-            if self.stripes == 1:
-                return attention(q, *kv, mask, data, layer, page_table, *span)
+        def local(data: Array, q: Array, kv: KV, sinks: Array | None, rest: tuple) -> Array:
+            (mask, layer, page_table, *span), axes = rest, (CP,) * (self.stripes > 1)
+            if not axes and sinks is None:
+                return attention(q, kv[0], kv[-1], mask, data, layer, page_table, *span)
             # A device's own tokens make a context of their own, in order. The first also takes the scratch keys.
-            stripe, size = lax.axis_index(CP), data.shape[3]
+            stripe, size = lax.axis_index(CP) if axes else 0, data.shape[3]
             span = [x // self.page_size * size + jnp.clip(x % self.page_size - stripe * size, 0, size) for x in span]
-            out, log_total = attention(q, *kv, mask & (stripe == 0), data, layer, page_table, *span, partial=True)
-            share = jax.nn.softmax(lax.all_gather(log_total, CP), 0)[stripe]
-            return lax.psum(out * share, CP).astype(q.dtype)
+            mask &= stripe == 0
+            out, log_total = attention(q, kv[0], kv[-1], mask, data, layer, page_table, *span, partial=True)
+            totals = lax.all_gather(log_total, CP) if axes else log_total[None]
+            if sinks is not None:
+                totals = jnp.concatenate([totals, jnp.broadcast_to(sinks[:, None], totals[:1].shape)])
+            return lax.psum(out * jax.nn.softmax(totals, 0)[stripe], axes).astype(q.dtype)
 
         heads, kv_heads = (spec(None, None, axis, shards=self.shards) for axis in ("heads", "kv_heads"))
-        attend = mesh.on_shards(local, (self.spec, heads, kv_heads, PartitionSpec()), heads)
-        return attend(self.data, q, kv, (mask, layer, page_table, starts, lengths))
+        specs = (self.spec, heads, kv_heads, spec("heads", shards=self.shards), PartitionSpec())
+        return mesh.on_shards(local, specs, heads)(self.data, q, kv, sinks, (mask, layer, page_table, starts, lengths))
 
 
 def _spec(shards: int) -> PartitionSpec:

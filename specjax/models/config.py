@@ -1,14 +1,27 @@
 """The shape of a decoder, read from a Hugging Face `config.json` in any of its spellings."""
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from specjax.errors import ConfigError
-from specjax.models.rope import Rope
+from specjax.models.rope import Rope, rope_options
 
-FAMILIES = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe", "glm4_moe")
+_GROUPED = {"norm_topk_prob": True, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
+# Each family, with those of transformers' defaults for it that differ from Llama's.
+FAMILIES: dict[str, dict[str, Any]] = {
+    "llama": {},
+    "mistral": {},
+    "qwen2": {},
+    "qwen3": {"head_dim": 128},
+    "qwen3_moe": {},
+    "glm4_moe": _GROUPED | {"rms_norm_eps": 1e-5, "first_k_dense_replace": 1},
+    "deepseek_v3": _GROUPED
+    | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "q_lora_rank": 1536},
+    "gpt_oss": {"head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": True, "rope_theta": 150000},
+}
 
 
 @dataclass(frozen=True)
@@ -24,6 +37,20 @@ class Mixture:
     groups: int = 1
     groups_kept: int = 1
     shared: int = 0  # experts that every token passes
+    limit: float | None = None  # gpt-oss's experts clamp their activations to this, have biases, and are stored fused
+
+
+@dataclass(frozen=True)
+class Latent:
+    """The sizes of MLA."""
+
+    rank: int
+    query_rank: int  # 0 where queries come straight from the stream
+    still: int  # a query head's dimensions without RoPE
+    turning: int  # and with it
+    value: int
+    interleaved: bool  # whether RoPE pairs neighbours
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -32,8 +59,8 @@ class ModelConfig:
     hidden_size: int
     mlp_size: int
     heads: int
-    kv_heads: int
-    head_dim: int
+    kv_heads: int  # in the cache, so 1 for latent attention
+    head_dim: int  # likewise
     windows: tuple[int | None, ...]  # for each layer, its sliding window if it has one
     context_length: int
     rope: Rope
@@ -43,6 +70,8 @@ class ModelConfig:
     out_bias: bool
     mlp_bias: bool
     tied: bool
+    sinks: bool  # whether each head has a logit that takes a share of its softmax
+    latent: Latent | None
     mixture: Mixture | None
     sparse: tuple[bool, ...]  # for each layer, whether the mixture replaces its MLP
     mtp_layers: int  # that the checkpoint may hold after its last layer
@@ -51,6 +80,11 @@ class ModelConfig:
     @property
     def layers(self) -> int:
         return len(self.windows)
+
+    @property
+    def planes(self) -> int:
+        """Of a layer's cache: keys and values, or latents that are both."""
+        return 1 if self.latent else 2
 
     def next_layer(self) -> "ModelConfig":
         """For an MTP head: one more layer like the last."""
@@ -72,21 +106,25 @@ def positive(config: Mapping[str, Any], key: str, default: int | None = None) ->
 
 
 def _parse(config: Mapping[str, Any]) -> ModelConfig:
-    family = config.get("model_type")
-    if family not in FAMILIES:
+    if config.get("index_topk"):
+        raise ConfigError("DeepSeek-V3.2's sparse indexer (index_topk) is not supported")
+    if (family := config.get("model_type", "")) not in FAMILIES:
         raise ConfigError(f"model_type {family!r} is not supported ({', '.join(FAMILIES)} are)")
+    config = FAMILIES[family] | dict(config)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ConfigError(f"hidden_act {config['hidden_act']!r} is not supported (silu is)")
-    glm = family == "glm4_moe"
+    glm, latent = family == "glm4_moe", _latent(config) if family == "deepseek_v3" else None
     hidden, heads = positive(config, "hidden_size"), positive(config, "num_attention_heads")
-    kv_heads = positive(config, "num_key_value_heads", heads)
+    kv_heads = 1 if latent else positive(config, "num_key_value_heads", heads)
     if heads % kv_heads:
         raise ConfigError(f"num_key_value_heads {kv_heads} does not divide num_attention_heads {heads}")
-    head_dim = positive(config, "head_dim", 128 if family == "qwen3" else hidden // heads)
+    head_dim = latent.rank + latent.turning if latent else positive(config, "head_dim", hidden // heads)
     context = positive(config, "max_position_embeddings", 2048)
-    rope = Rope.from_config(config, head_dim, context, 0.5 if glm else None)
+    if family == "gpt_oss" and not (rope_options(config) and config.get("layer_types")):
+        raise ConfigError("gpt_oss needs rope_scaling and layer_types")
+    rope = Rope.from_config(config, latent.turning if latent else head_dim, context, 0.5 if glm else None)
     bias = family not in ("mistral", "qwen2") and bool(config.get("attention_bias"))
-    mixture, sparse = _mixture(config, family)
+    sparse = _sparse_layers(config, family)
     return ModelConfig(
         vocab_size=positive(config, "vocab_size"),
         hidden_size=hidden,
@@ -97,51 +135,70 @@ def _parse(config: Mapping[str, Any]) -> ModelConfig:
         windows=_windows(config, family),
         context_length=max(context, rope.reach),
         rope=rope,
-        norm_eps=float(config.get("rms_norm_eps", 1e-5 if glm else 1e-6)),
+        norm_eps=float(config.get("rms_norm_eps", 1e-6)),
         qk_norm=bool(config.get("use_qk_norm")) if glm else family.startswith("qwen3"),
         qkv_bias=bias or family == "qwen2",
         out_bias=bias and not glm,
         mlp_bias=family == "llama" and bool(config.get("mlp_bias")),
         tied=bool(config.get("tie_word_embeddings")),
-        mixture=mixture,
+        sinks=family == "gpt_oss",
+        latent=latent,
+        mixture=_mixture(config, family) if any(sparse) else None,
         sparse=sparse,
-        mtp_layers=int(config.get("num_nextn_predict_layers", config.get("num_mtp_layers", 1)) or 0) * glm,
-        scale_block=_scale_block(config.get("quantization_config")),
+        mtp_layers=int(config["num_nextn_predict_layers"] or 0) if glm or latent else 0,
+        scale_block=_scale_block(config.get("quantization_config"), family),
     )
 
 
-def _mixture(config: Mapping[str, Any], family: str) -> tuple[Mixture | None, tuple[bool, ...]]:
+def _latent(config: Mapping[str, Any]) -> Latent:
+    keys = ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim", "v_head_dim")
+    rank, still, turning, value = (positive(config, key) for key in keys)
+    rope = rope_options(config)  # YaRN sharpens the whole score here, and not only the part that turns
+    gain = 1 + 0.1 * (rope.get("mscale_all_dim") or 0) * math.log(max(rope.get("factor") or 1, 1))
+    query_rank = positive(config, "q_lora_rank") if config["q_lora_rank"] else 0
+    interleaved = bool(config.get("rope_interleave", True))
+    return Latent(rank, query_rank, still, turning, value, interleaved, gain**2 / math.sqrt(still + turning))
+
+
+def _sparse_layers(config: Mapping[str, Any], family: str) -> tuple[bool, ...]:
     layers = range(positive(config, "num_hidden_layers"))
-    if not family.endswith("_moe"):
-        return None, (False,) * len(layers)
-    count = next((key for key in ("n_routed_experts", "num_local_experts") if key in config), "num_experts")
-    sizes = [positive(config, key) for key in (count, "num_experts_per_tok", "moe_intermediate_size")]
-    mixture = Mixture(sizes[0], sizes[1], sizes[2], bool(config.get("norm_topk_prob", family == "glm4_moe")))
     if family == "qwen3_moe":
         step, dense = positive(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
-        sparse = tuple((layer + 1) % step == 0 and layer not in dense for layer in layers)
-    else:
+        return tuple((layer + 1) % step == 0 and layer not in dense for layer in layers)
+    if family in ("glm4_moe", "deepseek_v3"):
+        return tuple(layer >= config["first_k_dense_replace"] for layer in layers)
+    return (family == "gpt_oss",) * len(layers)
+
+
+def _mixture(config: Mapping[str, Any], family: str) -> Mixture:
+    names = (key for key in ("n_routed_experts", "num_local_experts") if key in config)
+    count, per_token = positive(config, next(names, "num_experts")), positive(config, "num_experts_per_tok")
+    width = positive(config, "intermediate_size" if family == "gpt_oss" else "moe_intermediate_size")
+    mixture = Mixture(count, per_token, width, bool(config.get("norm_topk_prob")))
+    if family == "gpt_oss":
+        mixture = Mixture(count, per_token, width, True, limit=float(config.get("swiglu_limit", 7)))
+    elif family != "qwen3_moe":
+        if (config.get("scoring_func", "sigmoid"), config.get("topk_method", "noaux_tc")) != ("sigmoid", "noaux_tc"):
+            raise ConfigError("scoring_func must be sigmoid, and topk_method noaux_tc")
         mixture = dataclasses.replace(
             mixture,
             sigmoid=True,
             scale=float(config.get("routed_scaling_factor", 1)),
             groups=positive(config, "n_group", 1),
             groups_kept=positive(config, "topk_group", 1),
-            shared=int(config.get("n_shared_experts", 1) or 0),
+            shared=int(config["n_shared_experts"] or 0),
         )
-        sparse = tuple(layer >= config.get("first_k_dense_replace", 1) for layer in layers)
-    open_to_a_token = mixture.count // mixture.groups * min(mixture.groups_kept, mixture.groups)
-    if mixture.count % mixture.groups or mixture.per_token > open_to_a_token:
-        raise ConfigError(f"{mixture.count} experts in {mixture.groups} groups cannot give each token {sizes[1]}")
-    return mixture, sparse
+    if count % mixture.groups or per_token > count // mixture.groups * min(mixture.groups_kept, mixture.groups):
+        raise ConfigError(f"{count} experts in {mixture.groups} groups cannot give each token {per_token}")
+    return mixture
 
 
-def _scale_block(quantisation: Mapping[str, Any] | None) -> tuple[int, ...]:
-    if not quantisation:
+def _scale_block(quantisation: Mapping[str, Any] | None, family: str) -> tuple[int, ...]:
+    if not quantisation or (quantisation.get("quant_method"), family) == ("mxfp4", "gpt_oss"):
         return ()
     method, block = quantisation.get("quant_method"), quantisation.get("weight_block_size") or ()
     if method != "fp8" or len(block) != 2 or not all(type(side) is int and side > 0 for side in block):
-        raise ConfigError(f"of quantised checkpoints only fp8 with a weight_block_size loads; this one is {method}")
+        raise ConfigError(f"quantised as {method}, but only fp8 with a weight_block_size and gpt-oss's mxfp4 load")
     return tuple(block)
 
 

@@ -10,9 +10,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas import mesh
-from specjax.models.cache import KVCache, Pool
+from specjax.models.cache import KV, KVCache, Pool
 from specjax.models.config import ModelConfig
-from specjax.models.layers import KV, Block
+from specjax.models.layers import Block
 from specjax.models.linear import Embedding, Linear, RMSNorm
 from specjax.models.sharding import VOCAB, whole
 from specjax.models.view import View
@@ -42,14 +42,14 @@ class Stack(nnx.Module):
 
     @property
     def shards(self) -> int:
-        return self.blocks[0].attention.qkv.shards
+        return self.blocks[0].attention.out.shards
 
     def init(self, pool: Pool) -> KVCache:
         return KVCache.create(self.config, pool, self.dtype, self.shards)
 
     def empty_scratch(self, batch: int, keys: int) -> Scratch:
         shape = (batch, keys, max(self.config.kv_heads, self.shards), self.config.head_dim)
-        return [(jnp.zeros(shape, self.dtype), jnp.zeros(shape, self.dtype)) for _ in self.blocks]
+        return [(jnp.zeros(shape, self.dtype),) * self.config.planes for _ in self.blocks]
 
     def __call__(
         self,

@@ -15,14 +15,14 @@ from kernels_pallas.mesh import TP, on_shards
 from specjax.errors import ConfigError
 from specjax.models.config import Mixture, ModelConfig
 from specjax.models.grouped import through_experts
-from specjax.models.linear import MLP, Linear, RMSNorm, Sharded, weight_specs
+from specjax.models.linear import MLP, Linear, RMSNorm, Sharded, specs_of
 from specjax.models.sharding import EXPERTS, constrain, spec
 from specjax.models.weights import Weights
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _join(shards: int, *stacks: Float[Array, "E _ inputs"]) -> Float[Array, "E inputs outputs"]:
-    return constrain(jnp.concatenate(stacks, 1).swapaxes(1, 2), EXPERTS.spec(shards))
+def _join(shards: int, *stacks: Float[Array, "E _ *inputs"]) -> Float[Array, "E *inputs outputs"]:
+    return constrain(jnp.concatenate(stacks, 1).swapaxes(1, -1), EXPERTS.spec(shards))
 
 
 class Routed(Sharded):
@@ -30,28 +30,39 @@ class Routed(Sharded):
 
     def __init__(self, weights: Weights, name: str, mixture: Mixture, hidden: int):
         self.shards, self.backend = weights.shards, weights.backend
-        self.groups = weights.expert_groups
-        if mixture.count % self.groups or mixture.width % (self.shards // self.groups):
+        self.groups, self.pieces = weights.expert_groups, weights.shards // weights.expert_groups
+        if mixture.count % self.groups or mixture.width % self.pieces:
             raise ConfigError(
                 f"{weights.source}: ep_size {self.groups} must divide the {mixture.count} experts, and tp_size "
                 f"{self.shards} over it their width of {mixture.width}"
             )
-        gate, up = (
-            weights.take_stack(f"{name}.*.{part}_proj.weight", mixture.count, 0, mixture.width, hidden)
-            for part in ("gate", "up")
-        )
-        self.gate_up = nnx.Param(_join(self.shards, gate, up))
-        down = weights.take_stack(f"{name}.*.down_proj.weight", mixture.count, 1, hidden, mixture.width)
-        self.down = nnx.Param(_join(self.shards, down))
+        self.limit, stack = mixture.limit, functools.partial(weights.take_stack, count=mixture.count)
+        if self.limit:
+            weights.unfuse(name, mixture.count, hidden, mixture.width)
+        first = [f"{name}.*.gate_proj", f"{name}.*.up_proj"]
+        gate_up = _join(self.shards, *(stack(f"{part}.weight", (mixture.width, hidden), 0) for part in first))
+        down = _join(self.shards, stack(f"{name}.*.down_proj.weight", (hidden, mixture.width), 1))
+        self.weights, self.biases = nnx.List([nnx.Param(gate_up), nnx.Param(down)]), nnx.List[Any]()
+        if self.limit:
+            self.biases.append(nnx.Param(_join(self.shards, *(stack(f"{x}.bias", (mixture.width,), 0) for x in first))))
+            # Every device that holds a part of the expert adds its share of this one.
+            self.biases.append(nnx.Param(stack(f"{name}.*.down_proj.bias", (hidden,), 1) / self.pieces))
 
     def specs(self) -> Any:
         return jax.tree.map(lambda _: EXPERTS.spec(self.shards), self)
 
     def __call__(self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"]) -> Float[Array, "T K hidden"]:
         """One device's part of the results."""
+        weights, biases = (tuple(part[...] for part in both) for both in (self.weights, self.biases))
         if self.groups > 1:
-            choices -= lax.axis_index(TP) // (self.shards // self.groups) * len(self.down[...])
-        return through_experts(x, choices, self.gate_up[...], self.down[...], self.backend)
+            choices -= lax.axis_index(TP) // self.pieces * len(weights[0])
+        return through_experts(x, choices, weights, biases or None, self._activate, self.backend)
+
+    def _activate(self, gate: Float[Array, "*T inner"], up: Float[Array, "*T inner"]) -> Float[Array, "*T inner"]:
+        if not self.limit:
+            return jax.nn.silu(gate) * up
+        gate = jnp.minimum(gate, self.limit)
+        return gate * jax.nn.sigmoid(1.702 * gate) * (up.clip(-self.limit, self.limit) + 1)
 
 
 class Experts(nnx.Module):
@@ -59,7 +70,8 @@ class Experts(nnx.Module):
         assert config.mixture
         self.mixture, hidden = config.mixture, config.hidden_size
         count, width, shared = self.mixture.count, self.mixture.width, self.mixture.shared
-        self.router = Linear.load(weights, {f"{name}.gate": count}, hidden)
+        fused = bool(self.mixture.limit)
+        self.router = Linear.load(weights, {f"{name}.router" if fused else f"{name}.gate": count}, hidden, bias=fused)
         self.bias: Any = nnx.data(None)
         if self.mixture.sigmoid:
             self.bias = nnx.Param(weights.take_exact(f"{name}.gate.e_score_correction_bias", count))
@@ -95,5 +107,4 @@ class Experts(nnx.Module):
             return x + (lax.psum_scatter(y, TP, tiled=True) if spread else lax.psum(y, TP) if shards > 1 else y)
 
         rows = spec("tokens", shards=shards) if spread else PartitionSpec()
-        specs = jax.tree.unflatten(jax.tree.structure(self), weight_specs(self))
-        return on_shards(local, (specs, rows, PartitionSpec()), rows)(self, x, norm)
+        return on_shards(local, (specs_of(self), rows, PartitionSpec()), rows)(self, x, norm)

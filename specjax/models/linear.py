@@ -42,13 +42,21 @@ class Sharded(nnx.Module):
         raise NotImplementedError
 
 
-class Embedding(Sharded):
-    def __init__(self, weights: Weights, name: str, vocab_size: int, width: int):
-        self.weight = nnx.Param(weights.take_split(f"{name}.weight", VOCAB, vocab_size, width))
-        self.vocab_size, self.shards = vocab_size, weights.shards
+class Table(Sharded):
+    """One tensor, split along one axis."""
+
+    def __init__(self, weights: Weights, name: str, split: Split, *shape: int):
+        self.weight = nnx.Param(weights.take_split(name, split, *shape))
+        self.split, self.shards = split, weights.shards
 
     def specs(self) -> Any:
-        return jax.tree.map(lambda _: VOCAB.spec(self.shards), self)
+        return jax.tree.map(lambda _: self.split.spec(self.shards), self)
+
+
+class Embedding(Table):
+    def __init__(self, weights: Weights, name: str, vocab_size: int, width: int):
+        super().__init__(weights, f"{name}.weight", VOCAB, vocab_size, width)
+        self.vocab_size = vocab_size
 
     def __call__(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T width"]:
         # A target padded to a larger vocabulary may hand a drafter an id past its table.
@@ -210,6 +218,11 @@ class MLP(nnx.Module):
     def __call__(self, x: Float[Array, "T hidden"], norm: RMSNorm, spread: bool = False) -> Float[Array, "T hidden"]:
         """x plus the MLP of its norm."""
         return self.down(self.gate_up(x, norm, gated=True, spread=spread), residual=x, spread=spread)
+
+
+def specs_of(module: nnx.Module) -> Any:
+    """The module with where each array lies in place of that array, as `on_shards` takes it."""
+    return jax.tree.unflatten(jax.tree.structure(module), weight_specs(module))
 
 
 def weight_specs(modules: Any) -> list[PartitionSpec]:

@@ -12,6 +12,10 @@ from jaxtyping import Array, Float, Int
 from specjax.errors import ConfigError
 
 
+def rope_options(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+
+
 @dataclass(frozen=True)
 class Rope:
     frequencies: tuple[float, ...]  # radians a position, for each pair of dimensions that turns
@@ -25,7 +29,7 @@ class Rope:
 
         `partial` is the default share of a head that turns, in a family that has such a setting.
         """
-        options = {**(config.get("rope_parameters") or {}), **(config.get("rope_scaling") or {})}
+        options = rope_options(config)
         if any(isinstance(value, Mapping) for value in options.values()):
             raise ConfigError("rope_parameters for each layer type are not supported")
         kind = options.get("rope_type") or options.get("type") or "default"

@@ -19,6 +19,7 @@ _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn,
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U32": "uint32", "U8": "uint8", "BOOL": "bool",
 }  # fmt: skip
+_FP4 = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn).astype(np.float32)
 
 
 def tensors(file: Path) -> Iterable[tuple[str, Shape, Read]]:
@@ -56,5 +57,27 @@ def block_scaled(values: Read, scales: Read, shape: Shape, block: Shape) -> Read
             np.arange(side)[part] // size for side, part, size in zip(shape, (*index, slice(None)), block, strict=False)
         )
         return values(index).astype(np.float32) * scales(()).astype(np.float32)[rows][:, columns]
+
+    return read
+
+
+def mxfp4(blocks: Read, scales: Read) -> Read:
+    """Reads matrices [E, out, in] as float32. A block is 32 values, two a byte and the low one first, times 2^scale."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        packed = blocks(index[:2])
+        values = _FP4[np.stack([packed & 15, packed >> 4], -1)].reshape(*packed.shape[:3], 32)
+        return np.ldexp(values, scales(index[:2])[..., None] - 127).reshape(*packed.shape[:2], -1)[..., index[2]]
+
+    return read
+
+
+def one_of(stack: Read, number: int, rows: slice) -> Read:
+    """Reads these rows of one tensor of a stack. A part must be named along every axis."""
+
+    def read(index: tuple[slice, ...]) -> np.ndarray:
+        step, own = rows.step or 1, index[0]
+        wanted = slice((rows.start or 0) + (own.start or 0) * step, own.stop and own.stop * step, step)
+        return stack((slice(number, number + 1), wanted, *index[1:]))[0]
 
     return read

@@ -1,6 +1,7 @@
 """Sources of weights. A module takes each tensor by name and shape as it is built, so loading is strict."""
 
 import functools
+import itertools
 import zlib
 from collections.abc import Mapping
 
@@ -17,7 +18,7 @@ from kernels_pallas.backend import Backend
 from specjax.errors import ConfigError
 from specjax.models.hub import weight_files
 from specjax.models.sharding import EXPERTS, Split, put
-from specjax.models.stored import Read, Shape, block_scaled, tensors
+from specjax.models.stored import Read, Shape, block_scaled, mxfp4, one_of, tensors
 
 
 class Weights:
@@ -46,8 +47,8 @@ class Weights:
         """The tensor in float32."""
         return self.take(name, *shape).astype(jnp.float32)
 
-    def take_stack(self, pattern: str, count: int, axis: int, *shape: int) -> Array:
-        """The matrices with a number in place of `*`: each device's own experts, and its part of `axis` of each."""
+    def take_stack(self, pattern: str, shape: Shape, axis: int, count: int) -> Array:
+        """The tensors with a number in place of `*`: each device's experts, and its part of any `axis` of them."""
         return self.take_split(pattern, EXPERTS, *self._stacked(count, axis, shape))
 
     def _stacked(self, count: int, axis: int, shape: Shape) -> Shape:
@@ -56,6 +57,9 @@ class Weights:
 
     def dequantise(self, block: Shape) -> None:
         """Declares that a matrix with a `weight_scale_inv` is FP8, with a scale for each block of this shape."""
+
+    def unfuse(self, name: str, count: int, hidden: int, width: int) -> None:
+        """Declares that these experts are stored as gpt-oss's, so that they can be taken as if each had its own."""
 
     def skip(self, *names: str) -> None:
         """Declares that these tensors, if present, are left unused on purpose."""
@@ -92,6 +96,28 @@ class Checkpoint(Weights):
             )
             self._unread[name] = (stored, block_scaled(values, scales, shape, block))
 
+    def unfuse(self, name: str, count: int, hidden: int, width: int) -> None:
+        def fused(part: str, inputs: int, outputs: int) -> tuple[Read, Read]:
+            bias = self._open(f"{name}.{part}_bias", (count, outputs))
+            if f"{name}.{part}_blocks" not in self:
+                stored = self._open(f"{name}.{part}", (count, inputs, outputs))
+                return lambda index: stored((index[0], index[2], index[1])).swapaxes(1, 2), bias
+            blocks = (count, outputs, inputs // 32)
+            values, scales = (
+                self._open(f"{name}.{part}_blocks", (*blocks, 16)),
+                self._open(f"{name}.{part}_scales", blocks),
+            )
+            return mxfp4(values, scales), bias
+
+        both, down = fused("gate_up_proj", hidden, 2 * width), fused("down_proj", width, hidden)
+        parts = {"gate": (both, slice(0, None, 2)), "up": (both, slice(1, None, 2)), "down": (down, slice(None))}
+        for (part, (reads, rows)), expert in itertools.product(parts.items(), range(count)):
+            shape = (hidden, width) if part == "down" else (width, hidden)
+            for kind, read, sides in zip(("weight", "bias"), reads, (shape, shape[:1]), strict=True):
+                own = f"{name}.{expert}.{part}_proj.{kind}"
+                self.shapes[own], self._unread[own] = sides, (own, one_of(read, expert, rows))
+        self._bar.total += 6 * count
+
     def take(self, name: str, *shape: int) -> Array:
         return self.take_split(name, None, *shape)
 
@@ -105,13 +131,14 @@ class Checkpoint(Weights):
             return split.put(shape, self.shards, read).block_until_ready()
         return put(shape, PartitionSpec(), read).block_until_ready()
 
-    def take_stack(self, pattern: str, count: int, axis: int, *shape: int) -> Array:
+    def take_stack(self, pattern: str, shape: Shape, axis: int, count: int) -> Array:
         reads = [self._open(pattern.replace("*", str(i)), shape, self.dtype) for i in range(count)]
         stacked, own = self._stacked(count, axis, shape), count // self.expert_groups
 
         def read_shard(index: tuple[slice, ...]) -> np.ndarray:
             group, piece = divmod((index[0].start or 0) // own, self.shards // self.expert_groups)
-            part = (*[slice(None)] * axis, slice(piece * stacked[1 + axis], (piece + 1) * stacked[1 + axis]))
+            sides = enumerate(stacked[1:])
+            part = tuple(slice(piece * side, (piece + 1) * side) if i == axis else slice(None) for i, side in sides)
             return np.stack([read(part) for read in reads[group * own : (group + 1) * own]])
 
         return put(stacked, EXPERTS.spec(self.shards), read_shard).block_until_ready()

@@ -27,6 +27,7 @@ class Case:
     page_size: int = 64
     window: int | None = None
     dtype: str = "bfloat16"
+    planes: int = 2
 
 
 CASES = {
@@ -45,6 +46,7 @@ CASES = {
     "group-7-wide-scratch": Case((330,), 10, 256, heads=7, kv_heads=1, head_dim=160),
     "many-requests-head-128": Case((400, *range(3, 80, 10)), 20, 20, heads=16, kv_heads=4, page_size=32),
     "long-head-256": Case((900, 5), 16, 16, heads=8, head_dim=256),
+    "latent": Case((150, 9), 5, 5, kv_heads=1, head_dim=576, planes=1),
     "float16": Case((37, 140), 3, 3, dtype="float16"),
     "page-1": Case((37, 140), 3, 3, page_size=1, dtype="float32"),
     "page-5": Case((37, 140), 3, 3, page_size=5, dtype="float32"),
@@ -70,20 +72,20 @@ def build(case, backend):
     width = max(case.lengths) // size + 3
     table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
     padded = padded_head_dim(backend, dim, case.kv_heads)
-    cache = np.full((3, 2, batch * width, size, case.kv_heads, padded), np.nan, q.dtype)
+    cache = np.full((3, case.planes, batch * width, size, case.kv_heads, padded), np.nan, q.dtype)
     expected = np.zeros(q.shape)
     for b, length in enumerate(case.lengths):
         t = np.arange(length)
-        prefix = draw(2, length, case.kv_heads, dim)
+        prefix = draw(case.planes, length, case.kv_heads, dim)
         cache[1][:, table[b, t // size], t % size] = np.pad(prefix, [(0, 0)] * 3 + [(0, padded - dim)])
-        joined = np.concatenate([prefix, np.stack([k[b], v[b]])], 1).astype(np.float64)
+        joined = np.concatenate([prefix[[0, -1]], np.stack([k[b], v[b]])], 1).astype(np.float64)
         keys, values = joined.repeat(case.heads // case.kv_heads, 2)
         for i in range(case.queries):
             seen = np.concatenate([t >= starts[b, i], mask[b, i]])
             if seen.any():
                 weights = np.exp(np.einsum("hd,thd->th", q[b, i].astype(np.float64), keys[seen]) * dim**-0.5)
                 expected[b, i] = np.einsum("th,thd->hd", weights / weights.sum(0), values[seen])
-    cache = cache.reshape(cache_shape(3, batch * width, size, case.kv_heads, padded))
+    cache = cache.reshape(cache_shape(3, batch * width, size, case.kv_heads, padded, case.planes))
     return (q, k, v, mask, cache, 1, table, starts.astype(np.int32), np.int32(case.lengths)), expected
 
 
@@ -92,8 +94,8 @@ def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
     case = CASES[name]
     args, expected = build(case, backend)
     options = {"scale": case.head_dim**-0.5, "backend": backend}
-    if unsupported(backend, dtype=case.dtype, head_dim=case.head_dim, page_size=case.page_size):
-        assert case.dtype != "bfloat16", "every backend runs the bfloat16 cases"
+    if unsupported(backend, dtype=case.dtype, head_dim=case.head_dim, page_size=case.page_size, planes=case.planes):
+        assert case.dtype != "bfloat16" or (name, backend) == ("latent", "gpu")
         with pytest.raises(ValueError, match="cannot run"):
             tree_attention(*args, **options)
         return
