@@ -177,7 +177,7 @@ def generation_config(settings: Settings) -> dict[str, Any]:
     folder = model_folder(settings.model_path, settings.revision)
     file = folder / "generation_config.json"
     generation, ends = read_json(file) if file.is_file() else {}, set()
-    for config in (generation, read_json(folder / "config.json")):
+    for config in (generation, model := read_json(folder / "config.json"), model.get("text_config") or {}):
         ids = config.get("eos_token_id")
         ends.update(ids if isinstance(ids, list) else [] if ids is None else [ids])
     return {**generation, "eos_token_id": sorted(ends)}

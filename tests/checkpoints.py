@@ -31,6 +31,22 @@ LATENT = {
     "qk_rope_head_dim": 8,
     "v_head_dim": 10,
 }
+HYBRID = {
+    "num_hidden_layers": 3,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 5,
+    "linear_conv_kernel_dim": 4,
+    "partial_rotary_factor": 0.25,
+}
+_SHARING = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": EXPERT,
+    "shared_expert_intermediate_size": 12,
+}
 FAMILIES = {
     "llama3-tied": {
         "model_type": "llama",
@@ -113,6 +129,9 @@ FAMILIES = {
         "rope_scaling": _YARN | {"truncate": False},
         "quantization_config": {"quant_method": "mxfp4"},
     },
+    "qwen3-next": {"model_type": "qwen3_next", **HYBRID, **_SHARING, "mlp_only_layers": [1]},
+    "qwen3.5": {"model_type": "qwen3_5", **HYBRID},
+    "qwen3.5-moe": {"model_type": "qwen3_5_moe", **HYBRID, **_SHARING},
 }
 PROMPT = np.random.RandomState(0).randint(VOCAB, size=21).tolist()
 
@@ -159,7 +178,38 @@ def expert_shapes(name, config):
     return shapes | ({f"{name}.gate.e_score_correction_bias": (count,)} if shared else {})
 
 
+def hybrid_shapes(config):
+    """Qwen3.5's text model is beside a vision encoder, and its experts are stacked."""
+    old, sparse = config["model_type"] == "qwen3_next", "num_experts" in config
+    root = "model" if old else "model.language_model"
+    shapes = {f"{root}.embed_tokens.weight": (VOCAB, HIDDEN), "lm_head.weight": (VOCAB, HIDDEN)}
+    norms = (f"{root}.norm", "mtp.norm", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden")
+    shapes |= {f"{norm}.weight": (HIDDEN,) for norm in norms} | {"mtp.fc.weight": (HIDDEN, 2 * HIDDEN)}
+    for i, kind in enumerate([*config["layer_types"], "full_attention"]):
+        name = f"{root}.layers.{i}" if i < config["num_hidden_layers"] else "mtp.layers.0"
+        layer = layer_shapes(name, qk_norm=True) | {f"{name}.self_attn.q_proj.weight": (2 * HEADS * HEAD, HIDDEN)}
+        if kind == "linear_attention":
+            inputs = {"qkvz": 92, "ba": 12} if old else {"qkv": 62, "z": 30, "b": 6, "a": 6}
+            own = {f"in_proj_{part}.weight": (size, HIDDEN) for part, size in inputs.items()}
+            own |= {"conv1d.weight": (62, 1, 4), "A_log": (6,), "dt_bias": (6,), "norm.weight": (5,)}
+            layer = {key: shape for key, shape in layer.items() if "self_attn" not in key}
+            layer |= {f"{name}.linear_attn.{k}": v for k, v in (own | {"out_proj.weight": (HIDDEN, 30)}).items()}
+        if sparse and i not in config.get("mlp_only_layers", ()):
+            own = {f"shared_expert.{part}_proj.weight": (12, HIDDEN) for part in ("gate", "up")}
+            own |= {"shared_expert.down_proj.weight": (HIDDEN, 12), "shared_expert_gate.weight": (1, HIDDEN)}
+            stacked = {"experts.gate_up_proj": (4, 2 * EXPERT, HIDDEN), "experts.down_proj": (4, HIDDEN, EXPERT)}
+            own |= {} if old else stacked | {"gate.weight": (4, HIDDEN)}
+            layer = {key: shape for key, shape in layer.items() if ".mlp." not in key}
+            layer |= {f"{name}.mlp.{k}": v for k, v in own.items()} | (
+                expert_shapes(f"{name}.mlp", config) if old else {}
+            )
+        shapes |= layer
+    return shapes if old else shapes | {"model.visual.pos_embed.weight": (2, 2)}
+
+
 def model_shapes(config):
+    if "linear_conv_kernel_dim" in config:
+        return hybrid_shapes(config)
     family, vocab, layers = config["model_type"], config["vocab_size"], config["num_hidden_layers"]
     qkv = ("q_proj", "k_proj", "v_proj")
     biased = qkv if family in ("qwen2", "glm4_moe") else ("proj",) if config.get("mlp_bias") else ()
@@ -192,6 +242,7 @@ def draw(shapes, seed=0):
             low, high = (0, 256) if name.endswith("_blocks") else (122, 126) if "gate_up" in name else (119, 122)
             tensors[name] = np.uint8(low + np.int64(abs(noise) * 1e6) % (high - low))
             continue
+        noise -= 4 * name.endswith("A_log")  # so that the state outlasts a tile
         is_gain = len(shape) == 1 and name.endswith(".weight")
         tensors[name] = np.float32(1 + 0.3 * noise if is_gain else 1.5 * noise * shape[-1] ** -0.5)
     return tensors
@@ -200,6 +251,9 @@ def draw(shapes, seed=0):
 def save(folder, config, tensors, shards=1):
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
+    if config.get("model_type", "").startswith("qwen3_5"):
+        family = config["model_type"]
+        config = {"model_type": family, "text_config": config | {"model_type": f"{family}_text"}}
     (folder / "config.json").write_text(json.dumps(config))
     names = [f"model-{i + 1:05}-of-{shards:05}.safetensors" for i in range(shards)]
     files = {name: names[i % shards] if shards > 1 else "model.safetensors" for i, name in enumerate(tensors)}

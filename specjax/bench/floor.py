@@ -67,7 +67,7 @@ def _weights(module: Any, rows: float, passes: int = 1) -> Work:
 def _attention(stack: Stack, cached: float, pairs: float) -> Work:
     """Reading `cached` tokens' K/V once, for `pairs` of a query and a key."""
     config = stack.config
-    width = config.layers * config.head_dim / stack.shards / mesh.size(mesh.CP)
+    width = config.recurrent.count(False) * config.head_dim / stack.shards / mesh.size(mesh.CP)
     kv_heads = max(config.kv_heads, stack.shards)
     return Work(config.planes * cached * width * kv_heads * stack.dtype.itemsize, 4 * pairs * width * config.heads)
 
@@ -79,6 +79,9 @@ def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str
         "target": _weights([target.stack, target.norm, target.head], nodes),
         "target KV": _attention(target.stack, batch * context, nodes * context),
     }
+    if sizes := target.config.recurrence:  # read, and written once, in float32
+        values = sum(target.config.recurrent) * sizes.heads * sizes.key_dim * sizes.value_dim / target.stack.shards
+        parts["recurrent state"] = Work(8 * batch * values, 6 * nodes * values)
     if isinstance(drafter, Eagle | Standalone):
         rows = batch * (1 + (shape.steps - 1) * shape.topk)
         passes = 1 if drafter.name in ("PEAGLE", "PARD") else shape.steps

@@ -29,6 +29,9 @@ TARGETS: dict[str, dict[str, Any]] = {
 }
 TARGETS["qwen3-30b-a3b"] = dict(zip(_KEYS, ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960), strict=True))
 TARGETS["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+TARGETS["qwen3.5-9b"] = dict(zip(_KEYS, ("qwen3_5", 248320, 4096, 12288, 32, 16, 4, 256, 32768), strict=True))
+TARGETS["qwen3.5-9b"] |= {"linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_conv_kernel_dim": 4}
+TARGETS["qwen3.5-9b"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
 DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark")
 
 
@@ -69,4 +72,4 @@ def draft_config(method: str, shape: str) -> dict[str, Any]:
             "confidence_head_with_markov": True,
         },
     }
-    return base | {"model_type": base["model_type"].removesuffix("_moe")} | options[method]
+    return base | {"model_type": "llama" if base["model_type"] == "llama" else "qwen3"} | options[method]

@@ -22,17 +22,20 @@ class Mtp(Eagle):
 
     def __init__(self, weights: Weights, target: Decoder):
         config, name = target.config.next_layer(), f"layers.{target.config.layers}"
-        if not target.config.mtp_layers or (weights.shapes and f"{name}.eh_proj.weight" not in weights):
+        names = [f"{name}.{part}" for part in ("enorm", "hnorm", "eh_proj", "shared_head.norm")]
+        if config.recurrence:
+            name, names = "mtp.layers.0", ["mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm"]
+        if weights.shapes and f"{names[2]}.weight" not in weights:
             raise ConfigError(f"{weights.source} has no MTP layer: name a draft with speculative_draft_model_path")
         hidden = config.hidden_size
         norm = functools.partial(RMSNorm, weights, width=hidden, eps=config.norm_eps)
         self.name, self.taps = "NEXTN", (FINAL,)
         self.layout = EagleLayout(config, self.taps, config.vocab_size, name, third=False, norm_output=True)
         self.embed, self.head = target.embed, Head(target.head)
-        self.pair_norms = nnx.List([norm(f"{name}.enorm"), norm(f"{name}.hnorm")])
-        self.fc = Linear.load(weights, {f"{name}.eh_proj": hidden}, 2 * hidden, splits=[FEATURES])
+        self.pair_norms = nnx.List([norm(names[0]), norm(names[1])])
+        self.fc = Linear.load(weights, {names[2]: hidden}, 2 * hidden, splits=[FEATURES])
         self.stack = Stack(config, [Block(weights, name, config, None, sparse=config.sparse[0])])
-        self.norm = nnx.data(norm(f"{name}.shared_head.norm"))
+        self.norm = nnx.data(norm(names[3]))
         self.mask_hidden = None
 
     def shapes(self) -> tuple[Shape, ...]:

@@ -12,8 +12,8 @@ def layer_config(config: Mapping[str, Any], source: str, target: ModelConfig, qw
     """The shape of a feature drafter's layers, checked against the target that it is to draft for."""
     layers = {"model_type": "llama", **(config.get("transformer_layer_config") or config)}
     draft = ModelConfig.from_dict(layers, source)
-    if draft.mixture or draft.scale_block or (draft.latent and qwen3):
-        raise ConfigError(f"{source}: such a drafter with experts, FP8 weights or latent attention is not implemented")
+    if draft.mixture or draft.recurrence or draft.scale_block or (draft.latent and qwen3):
+        raise ConfigError(f"{source}: this method is not implemented for quantised or {layers['model_type']} layers")
     if qwen3:  # whatever family the config borrows its name from
         bias = bool(layers.get("attention_bias"))
         draft = dataclasses.replace(draft, qk_norm=True, qkv_bias=bias, out_bias=bias)

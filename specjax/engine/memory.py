@@ -9,9 +9,10 @@ import numpy as np
 import psutil
 from jax.experimental import multihost_utils
 
-from specjax.engine.spmd import sketch_state
+from kernels_pallas.mesh import size
+from specjax.engine.spmd import sketch_state, state_specs
 from specjax.errors import ConfigError
-from specjax.models.cache import KVCache, Pool
+from specjax.models.cache import Pool
 from specjax.models.sharding import shard_size
 from specjax.settings import Settings
 from specjax.step.state import Pair
@@ -36,9 +37,9 @@ def weight_bytes(pair: Pair) -> int:
 
 def state_bytes(pair: Pair, pool: Pool) -> int:
     """On each device."""
-    parts = jax.tree.leaves(sketch_state(pair, pool), is_leaf=lambda part: isinstance(part, KVCache))
-    arrays = ((part.data, part.shards * part.stripes) if isinstance(part, KVCache) else (part, 1) for part in parts)
-    return sum(array.size * array.dtype.itemsize // devices for array, devices in arrays)
+    state = sketch_state(pair, pool)
+    arrays = zip(jax.tree.leaves(state), state_specs(state), strict=True)
+    return sum(x.size * x.dtype.itemsize // math.prod(map(size, filter(None, spec))) for x, spec in arrays)
 
 
 def measure(pair: Pair) -> Free:

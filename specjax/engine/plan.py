@@ -81,7 +81,8 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     )
 
     backend, reason = resolve_backend(settings.kernels, chip)
-    sketch = Pool(slots, context, 1, settings.page_size or (16 if cpu else 64) * settings.cp_size, backend)
+    page_size = settings.page_size or (pair.target.config.page_size or (16 if cpu else 64)) * settings.cp_size
+    sketch = Pool(slots, context, 1, page_size, backend)
     rejection, prefills = settings.speculative_use_rejection_sampling, _buckets(-(-chunk // tile), cpu)
     steered = () if settings.disable_logit_features else _steered(decodes, cpu)
     scoring = min(prefills[-1], _SCORING_TILES) if steered else 0

@@ -21,11 +21,14 @@ def sketch_state(pair: Pair, pool: Pool) -> State:
     return sketch(jax.eval_shape(lambda weights: init_state(weights, pool), pair))
 
 
-def state_shardings(state: State, mesh: Mesh) -> list[NamedSharding]:
+def state_specs(state: State) -> list[PartitionSpec]:
     """For each leaf. Within a rank, the caches are split and all else is on every device."""
     parts = jax.tree.leaves(state, is_leaf=lambda part: isinstance(part, KVCache))
-    specs = (PartitionSpec(DP, *part.spec[1:]) if isinstance(part, KVCache) else _OWN for part in parts)
-    return [NamedSharding(mesh, spec) for spec in specs]
+    return jax.tree.leaves([part.specs() if isinstance(part, KVCache) else _SHARED for part in parts])
+
+
+def state_shardings(state: State, mesh: Mesh) -> list[NamedSharding]:
+    return [NamedSharding(mesh, PartitionSpec(DP, *spec[1:])) for spec in state_specs(state)]
 
 
 def on_mesh(weights: list[Array], mesh: Mesh) -> list[Array]:

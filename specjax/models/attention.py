@@ -32,6 +32,8 @@ class Attention(nnx.Module):
         size = self._load(weights, name, config, inputs)
         out = {f"{name}.o_proj": config.hidden_size}
         self.out = Linear.load(weights, out, heads * size, config.out_bias, [Split("heads", 1, size)])
+        gate = {f"{name}.gate_proj": heads * size}
+        self.gate = nnx.data(Linear.load(weights, gate, inputs, splits=[Split("heads")]) if config.recurrence else None)
         self.sinks = nnx.data(Table(weights, f"{name}.sinks", Split("heads"), heads) if config.sinks else None)
 
     def _load(self, weights: Weights, name: str, config: ModelConfig, inputs: int) -> int:

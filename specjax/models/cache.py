@@ -1,9 +1,10 @@
-"""Paged K/V: the state that attention layers own."""
+"""The state that layers keep in pages: keys and values, and recurrent states."""
 
 import dataclasses
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +19,7 @@ from kernels_pallas.backend import Backend
 from kernels_pallas.mesh import CP
 from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
+from specjax.models.delta_rule import Memory, Steps, commit
 from specjax.models.sharding import constrain, spec
 
 KV = tuple[Float[Array, "B M G D"], ...]  # keys and values, or latents that are both
@@ -47,6 +49,7 @@ class KVCache:
     fallback: str | None = field(metadata={"static": True})
     shards: int = field(default=1, metadata={"static": True})  # devices that share its heads
     stripes: int = field(default=1, metadata={"static": True})  # devices that share each page's tokens
+    memory: Memory | None = None  # [layers, pages, ...] of the recurrent layers, which `data` leaves out
 
     @classmethod
     def create(cls, config: ModelConfig, pool: Pool, dtype: DTypeLike, shards: int = 1) -> "KVCache":
@@ -63,8 +66,15 @@ class KVCache:
         )
         backend: Backend = "reference" if reason else pool.backend
         head_dim = kernel.padded_head_dim(backend, config.head_dim, kv_heads // shards)
-        shape = kernel.cache_shape(config.layers, pool.pages, pool.page_size, kv_heads, head_dim, config.planes)
-        return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes)
+        recurrent, memory = sum(config.recurrent), None
+        if recurrent and (sizes := config.recurrence):
+            matrix = jnp.zeros((recurrent, pool.pages, sizes.heads, sizes.key_dim, sizes.value_dim), jnp.float32)
+            tail = jnp.zeros((recurrent, pool.pages, sizes.lags, sizes.channels), dtype)
+            memory = Memory(*map(constrain, (matrix, tail), _memory_specs(shards)))
+        shape = kernel.cache_shape(
+            config.layers - recurrent, pool.pages, pool.page_size, kv_heads, head_dim, config.planes
+        )
+        return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes, memory)
 
     @property
     def page_size(self) -> int:
@@ -73,6 +83,28 @@ class KVCache:
     @property
     def spec(self) -> PartitionSpec:
         return _spec(self.shards)
+
+    @property
+    def memory_specs(self) -> Any:
+        return _memory_specs(self.shards)
+
+    def specs(self) -> list[PartitionSpec]:
+        """Where each of its arrays lies."""
+        return [self.spec, *(self.memory_specs if self.memory else ())]
+
+    def advance(
+        self, layers: Sequence[Steps], page_table: Int[Array, "B W"], positions: Int[Array, "B Q"]
+    ) -> "KVCache":
+        """Takes every recurrent layer along the steps whose position is not negative."""
+
+        def local(memory: Memory, layers: Sequence[Steps], page_table: Array, positions: Array) -> Memory:
+            for layer, steps in enumerate(layers):
+                memory = commit(memory, layer, steps, page_table, positions, self.page_size)
+            return memory
+
+        specs = (self.memory_specs, spec(None, None, "heads", shards=self.shards), PartitionSpec(), PartitionSpec())
+        memory = mesh.on_shards(local, specs, self.memory_specs)(self.memory, layers, page_table, positions)
+        return dataclasses.replace(self, memory=memory)
 
     def write(
         self,
@@ -128,6 +160,11 @@ class KVCache:
         heads, kv_heads = (spec(None, None, axis, shards=self.shards) for axis in ("heads", "kv_heads"))
         specs = (self.spec, heads, kv_heads, spec("heads", shards=self.shards), PartitionSpec())
         return mesh.on_shards(local, specs, heads)(self.data, q, kv, sinks, (mask, layer, page_table, starts, lengths))
+
+
+def _memory_specs(shards: int) -> Any:
+    specs: Any = (spec(*[None] * axis, "heads", shards=shards) for axis in (2, 3))
+    return Memory(*specs)
 
 
 def _spec(shards: int) -> PartitionSpec:

@@ -10,6 +10,7 @@ from specjax.errors import ConfigError
 from specjax.models.rope import Rope, rope_options
 
 _GROUPED = {"norm_topk_prob": True, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
+_HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
 # Each family, with those of transformers' defaults for it that differ from Llama's.
 FAMILIES: dict[str, dict[str, Any]] = {
     "llama": {},
@@ -21,6 +22,7 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "deepseek_v3": _GROUPED
     | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "q_lora_rank": 1536},
     "gpt_oss": {"head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": True, "rope_theta": 150000},
+    **{family: {"head_dim": 256, "norm_topk_prob": True} for family in _HYBRIDS},
 }
 
 
@@ -36,8 +38,9 @@ class Mixture:
     scale: float = 1.0
     groups: int = 1
     groups_kept: int = 1
-    shared: int = 0  # experts that every token passes
-    limit: float | None = None  # gpt-oss's experts clamp their activations to this, have biases, and are stored fused
+    shared: int = 0  # the width of an expert that every token passes
+    shared_gate: bool = False
+    limit: float | None = None  # gpt-oss's experts clamp their activations to this, and have biases
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,21 @@ class Latent:
     value: int
     interleaved: bool  # whether RoPE pairs neighbours
     scale: float
+
+
+@dataclass(frozen=True)
+class Recurrence:
+    """The sizes of Gated DeltaNet. A model that has it also gates its attention's results."""
+
+    heads: int
+    key_heads: int
+    key_dim: int
+    value_dim: int
+    lags: int  # earlier tokens that the convolution reads
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
 
 
 @dataclass(frozen=True)
@@ -72,6 +90,8 @@ class ModelConfig:
     tied: bool
     sinks: bool  # whether each head has a logit that takes a share of its softmax
     latent: Latent | None
+    recurrence: Recurrence | None
+    recurrent: tuple[bool, ...]  # for each layer, whether that replaces its attention
     mixture: Mixture | None
     sparse: tuple[bool, ...]  # for each layer, whether the mixture replaces its MLP
     mtp_layers: int  # that the checkpoint may hold after its last layer
@@ -86,9 +106,14 @@ class ModelConfig:
         """Of a layer's cache: keys and values, or latents that are both."""
         return 1 if self.latent else 2
 
+    @property
+    def page_size(self) -> int | None:
+        """The default, where each page also holds a recurrent state, which is as large as thousands of tokens."""
+        return 1024 if self.recurrence else None
+
     def next_layer(self) -> "ModelConfig":
-        """For an MTP head: one more layer like the last."""
-        return dataclasses.replace(self, windows=(None,), sparse=self.sparse[-1:], mtp_layers=0)
+        """For an MTP head: one more layer of attention, with an MLP like the last."""
+        return dataclasses.replace(self, windows=(None,), recurrent=(False,), sparse=self.sparse[-1:], mtp_layers=0)
 
     @classmethod
     def from_dict(cls, config: Mapping[str, Any], source: str) -> "ModelConfig":
@@ -108,7 +133,9 @@ def positive(config: Mapping[str, Any], key: str, default: int | None = None) ->
 def _parse(config: Mapping[str, Any]) -> ModelConfig:
     if config.get("index_topk"):
         raise ConfigError("DeepSeek-V3.2's sparse indexer (index_topk) is not supported")
-    if (family := config.get("model_type", "")) not in FAMILIES:
+    if config.get("model_type") in _HYBRIDS:  # Qwen3.5 wraps its text model, beside a vision encoder
+        config = {**(config.get("text_config") or {}), **config}
+    if (family := str(config.get("model_type")).removesuffix("_text")) not in FAMILIES:
         raise ConfigError(f"model_type {family!r} is not supported ({', '.join(FAMILIES)} are)")
     config = FAMILIES[family] | dict(config)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
@@ -122,17 +149,20 @@ def _parse(config: Mapping[str, Any]) -> ModelConfig:
     context = positive(config, "max_position_embeddings", 2048)
     if family == "gpt_oss" and not (rope_options(config) and config.get("layer_types")):
         raise ConfigError("gpt_oss needs rope_scaling and layer_types")
-    rope = Rope.from_config(config, latent.turning if latent else head_dim, context, 0.5 if glm else None)
+    hybrid, layers = family in _HYBRIDS, positive(config, "num_hidden_layers")
+    rope = Rope.from_config(config, latent.turning if latent else head_dim, context, 0.5 * glm + 0.25 * hybrid)
     bias = family not in ("mistral", "qwen2") and bool(config.get("attention_bias"))
+    if hybrid and bias:
+        raise ConfigError(f"attention_bias is not supported for {family}")
     sparse = _sparse_layers(config, family)
     return ModelConfig(
         vocab_size=positive(config, "vocab_size"),
         hidden_size=hidden,
-        mlp_size=positive(config, "intermediate_size"),
+        mlp_size=positive(config, "intermediate_size", 2 * hidden if all(sparse) else None),
         heads=heads,
         kv_heads=kv_heads,
         head_dim=head_dim,
-        windows=_windows(config, family),
+        windows=(None,) * layers if hybrid else _windows(config, family),
         context_length=max(context, rope.reach),
         rope=rope,
         norm_eps=float(config.get("rms_norm_eps", 1e-6)),
@@ -143,9 +173,11 @@ def _parse(config: Mapping[str, Any]) -> ModelConfig:
         tied=bool(config.get("tie_word_embeddings")),
         sinks=family == "gpt_oss",
         latent=latent,
+        recurrence=_recurrence(config) if hybrid else None,
+        recurrent=_recurrent_layers(config, layers) if hybrid else (False,) * layers,
         mixture=_mixture(config, family) if any(sparse) else None,
         sparse=sparse,
-        mtp_layers=int(config["num_nextn_predict_layers"] or 0) if glm or latent else 0,
+        mtp_layers=int(config["num_nextn_predict_layers"] or 0) if glm or latent else int(hybrid),
         scale_block=_scale_block(config.get("quantization_config"), family),
     )
 
@@ -160,9 +192,25 @@ def _latent(config: Mapping[str, Any]) -> Latent:
     return Latent(rank, query_rank, still, turning, value, interleaved, gain**2 / math.sqrt(still + turning))
 
 
+def _recurrence(config: Mapping[str, Any]) -> Recurrence:
+    keys = ("num_value_heads", "num_key_heads", "key_head_dim", "value_head_dim", "conv_kernel_dim")
+    heads, key_heads, key_dim, value_dim, taps = (positive(config, f"linear_{key}") for key in keys)
+    if heads % key_heads or taps < 2:
+        raise ConfigError("linear_num_key_heads must divide the value heads, and linear_conv_kernel_dim exceed 1")
+    return Recurrence(heads, key_heads, key_dim, value_dim, taps - 1)
+
+
+def _recurrent_layers(config: Mapping[str, Any], layers: int) -> tuple[bool, ...]:
+    step, known = positive(config, "full_attention_interval", 4), ("full_attention", "linear_attention")
+    kinds = config.get("layer_types") or [known[(layer + 1) % step > 0] for layer in range(layers)]
+    if len(kinds) != layers or set(kinds) != set(known):
+        raise ConfigError(f"layer_types must list {layers} layers, some full_attention and the rest linear_attention")
+    return tuple(kind == "linear_attention" for kind in kinds)
+
+
 def _sparse_layers(config: Mapping[str, Any], family: str) -> tuple[bool, ...]:
     layers = range(positive(config, "num_hidden_layers"))
-    if family == "qwen3_moe":
+    if family in ("qwen3_moe", "qwen3_next", "qwen3_5_moe"):
         step, dense = positive(config, "decoder_sparse_step", 1), config.get("mlp_only_layers") or ()
         return tuple((layer + 1) % step == 0 and layer not in dense for layer in layers)
     if family in ("glm4_moe", "deepseek_v3"):
@@ -177,6 +225,9 @@ def _mixture(config: Mapping[str, Any], family: str) -> Mixture:
     mixture = Mixture(count, per_token, width, bool(config.get("norm_topk_prob")))
     if family == "gpt_oss":
         mixture = Mixture(count, per_token, width, True, limit=float(config.get("swiglu_limit", 7)))
+    elif family in _HYBRIDS:
+        shared = positive(config, "shared_expert_intermediate_size")
+        mixture = dataclasses.replace(mixture, shared=shared, shared_gate=True)
     elif family != "qwen3_moe":
         if (config.get("scoring_func", "sigmoid"), config.get("topk_method", "noaux_tc")) != ("sigmoid", "noaux_tc"):
             raise ConfigError("scoring_func must be sigmoid, and topk_method noaux_tc")
@@ -186,7 +237,7 @@ def _mixture(config: Mapping[str, Any], family: str) -> Mixture:
             scale=float(config.get("routed_scaling_factor", 1)),
             groups=positive(config, "n_group", 1),
             groups_kept=positive(config, "topk_group", 1),
-            shared=int(config["n_shared_experts"] or 0),
+            shared=width * int(config["n_shared_experts"] or 0),
         )
     if count % mixture.groups or per_token > count // mixture.groups * min(mixture.groups_kept, mixture.groups):
         raise ConfigError(f"{count} experts in {mixture.groups} groups cannot give each token {per_token}")

@@ -12,15 +12,17 @@ from jaxtyping import Array, Float, Int
 from kernels_pallas import mesh
 from specjax.models.cache import KV, KVCache, Pool
 from specjax.models.config import ModelConfig
+from specjax.models.delta_rule import Steps
 from specjax.models.layers import Block
+from specjax.models.layouts import translate
 from specjax.models.linear import Embedding, Linear, RMSNorm
 from specjax.models.sharding import VOCAB, whole
 from specjax.models.view import View
-from specjax.models.weights import Weights
+from specjax.models.weights import Checkpoint, Weights
 
 FINAL = -1  # the tap after the final norm; tap j >= 0 is the residual stream entering layer j
 
-Scratch = Sequence[KV]  # keys and values outside the cache, for each layer
+Scratch = Sequence[KV | Steps]  # for each layer, what it knows of the tokens outside the cache
 
 
 class Pass(NamedTuple):
@@ -49,7 +51,11 @@ class Stack(nnx.Module):
 
     def empty_scratch(self, batch: int, keys: int) -> Scratch:
         shape = (batch, keys, max(self.config.kv_heads, self.shards), self.config.head_dim)
-        return [(jnp.zeros(shape, self.dtype),) * self.config.planes for _ in self.blocks]
+        kv, kinds = (
+            (jnp.zeros(shape, self.dtype),) * self.config.planes,
+            zip(self.blocks, self.config.recurrent, strict=True),
+        )
+        return [block.attention.no_steps(batch, keys) if recurrent else kv for block, recurrent in kinds]
 
     def __call__(
         self,
@@ -65,7 +71,8 @@ class Stack(nnx.Module):
         streams, kvs = [x], []
         for layer, block in enumerate(self.blocks):
             source = x if layer or attended is None else attended
-            x, kv, cache = block(x, source, view, rope, cache, layer, scratch[layer] if scratch else None)
+            place = self.config.recurrent[:layer].count(self.config.recurrent[layer])  # among the layers of its kind
+            x, kv, cache = block(x, source, view, rope, cache, place, scratch[layer] if scratch else None)
             streams.append(whole(x))  # gathered only if it is read
             kvs.append(kv)
         return Pass(streams, kvs, cache)
@@ -74,7 +81,9 @@ class Stack(nnx.Module):
         self, cache: KVCache, scratch: Scratch, page_table: Int[Array, "B W"], positions: Int[Array, "B Q"]
     ) -> KVCache:
         """Keeps the tokens of a pass that have a position of 0 or more: one write for all layers."""
-        return cache.write(scratch, page_table, positions)
+        steps = [layer for layer in scratch if isinstance(layer, Steps)]
+        cache = cache.advance(steps, page_table, positions) if steps else cache
+        return cache.write([layer for layer in scratch if not isinstance(layer, Steps)], page_table, positions)
 
 
 class Decoder(nnx.Module):
@@ -83,13 +92,12 @@ class Decoder(nnx.Module):
     def __init__(self, weights: Weights, config: ModelConfig):
         self.config = config
         hidden, vocab = config.hidden_size, config.vocab_size
-        if config.scale_block:
-            weights.dequantise(config.scale_block)
-        weights.allow(*(f"layers.{config.layers + i}." for i in range(config.mtp_layers)))
+        if isinstance(weights, Checkpoint):
+            translate(weights, config)
         self.embed = Embedding(weights, "embed_tokens", vocab, hidden)
         blocks = [
-            Block(weights, f"layers.{i}", config, window, sparse=sparse)
-            for i, (window, sparse) in enumerate(zip(config.windows, config.sparse, strict=True))
+            Block(weights, f"layers.{i}", config, window, sparse=config.sparse[i], recurrent=config.recurrent[i])
+            for i, window in enumerate(config.windows)
         ]
         self.stack = Stack(config, blocks)
         self.norm = RMSNorm(weights, "norm", hidden, config.norm_eps)

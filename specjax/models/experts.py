@@ -37,8 +37,6 @@ class Routed(Sharded):
                 f"{self.shards} over it their width of {mixture.width}"
             )
         self.limit, stack = mixture.limit, functools.partial(weights.take_stack, count=mixture.count)
-        if self.limit:
-            weights.unfuse(name, mixture.count, hidden, mixture.width)
         first = [f"{name}.*.gate_proj", f"{name}.*.up_proj"]
         gate_up = _join(self.shards, *(stack(f"{part}.weight", (mixture.width, hidden), 0) for part in first))
         down = _join(self.shards, stack(f"{name}.*.down_proj.weight", (hidden, mixture.width), 1))
@@ -69,14 +67,16 @@ class Experts(nnx.Module):
     def __init__(self, weights: Weights, name: str, config: ModelConfig):
         assert config.mixture
         self.mixture, hidden = config.mixture, config.hidden_size
-        count, width, shared = self.mixture.count, self.mixture.width, self.mixture.shared
-        fused = bool(self.mixture.limit)
-        self.router = Linear.load(weights, {f"{name}.router" if fused else f"{name}.gate": count}, hidden, bias=fused)
+        count, shared, gated = self.mixture.count, self.mixture.shared, self.mixture.shared_gate
+        oss = bool(self.mixture.limit)
+        self.router = Linear.load(weights, {f"{name}.router" if oss else f"{name}.gate": count}, hidden, bias=oss)
         self.bias: Any = nnx.data(None)
         if self.mixture.sigmoid:
             self.bias = nnx.Param(weights.take_exact(f"{name}.gate.e_score_correction_bias", count))
         self.routed = Routed(weights, f"{name}.experts", self.mixture, hidden)
-        self.shared = nnx.data(MLP(weights, f"{name}.shared_experts", hidden, width * shared) if shared else None)
+        name += ".shared_expert" if gated else ".shared_experts"
+        self.shared = nnx.data(MLP(weights, name, hidden, shared) if shared else None)
+        self.shared_gate = nnx.data(Linear.load(weights, {f"{name}_gate": 1}, hidden) if gated else None)
 
     def route(self, x: Float[Array, "T hidden"]) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
         """Each token's experts, and their shares of its result."""
@@ -103,6 +103,8 @@ class Experts(nnx.Module):
             y = (own.routed(normed, choices) * shares[..., None]).sum(1).astype(x.dtype)
             if own.shared is not None:
                 inner = linear(normed, **own.shared.gate_up.operands(None), gated=True)
+                if own.shared_gate is not None:
+                    inner *= jax.nn.sigmoid(linear(normed, **own.shared_gate.operands(None)))
                 y = linear(inner, **own.shared.down.operands(None), residual=y)
             return x + (lax.psum_scatter(y, TP, tiled=True) if spread else lax.psum(y, TP) if shards > 1 else y)
 

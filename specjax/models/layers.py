@@ -1,6 +1,7 @@
 """The decoder layer that targets and drafters share. Activations are [T, width]: one row a token."""
 
 import functools
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,8 +9,9 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from specjax.models.attention import Attention, LatentAttention
-from specjax.models.cache import KV, KVCache
+from specjax.models.cache import KVCache
 from specjax.models.config import ModelConfig
+from specjax.models.delta_net import DeltaNet
 from specjax.models.experts import Experts
 from specjax.models.linear import MLP, RMSNorm
 from specjax.models.view import View
@@ -32,11 +34,16 @@ class Block(nnx.Module):
         inputs: int | None = None,
         causal: bool = True,
         sparse: bool = False,
+        recurrent: bool = False,
     ):
         norm = functools.partial(RMSNorm, weights, width=config.hidden_size, eps=config.norm_eps)
         self.input_norm = nnx.data(norm(f"{name}.{input_norm}") if input_norm else None)
-        kind = LatentAttention if config.latent else Attention
-        self.attention = kind(weights, f"{name}.self_attn", config, inputs or config.hidden_size, window, causal)
+        kind, inputs = LatentAttention if config.latent else Attention, inputs or config.hidden_size
+        self.attention: Any = (
+            DeltaNet(weights, f"{name}.linear_attn", config.recurrence, inputs, config.norm_eps)
+            if recurrent and config.recurrence
+            else kind(weights, f"{name}.self_attn", config, inputs, window, causal)
+        )
         self.mlp_norm = norm(f"{name}.post_attention_layernorm")
         self.mlp: MLP | Experts = (
             Experts(weights, f"{name}.mlp", config)
@@ -44,7 +51,7 @@ class Block(nnx.Module):
             else MLP(weights, f"{name}.mlp", config.hidden_size, config.mlp_size, config.mlp_bias)
         )
 
-    # Its own jit, with the layer's number as data, so that a deep model is traced and lowered once.
+    # Its own jit, with the layer's place in the cache as data, so that a deep model is traced and lowered once.
     @jax.jit
     def __call__(
         self,
@@ -54,16 +61,21 @@ class Block(nnx.Module):
         rope: Float[Array, "2 T half"],
         cache: KVCache,
         layer: Int[Array, ""],
-        scratch: KV | None,
-    ) -> tuple[Float[Array, "T hidden"], KV, KVCache]:
+        scratch: Any,
+    ) -> tuple[Float[Array, "T hidden"], Any, KVCache]:
         shards, prefill = cache.shards, view.stored is not None and view.positions.shape[1] >= _TILE
         spread = prefill and shards > 1 and len(x) % shards == 0  # sequence parallelism
-        q, kv = self.attention.project(attended, self.input_norm, view, rope, spread)
-        if view.stored is not None:
-            cache = cache.write([kv], view.page_table, jnp.where(view.stored, view.positions, -1), layer)
-        if scratch is not None:
-            kv = jax.tree.map(
-                lambda old, new: jax.lax.dynamic_update_slice_in_dim(old, new, view.offset, 1), scratch, kv
-            )
-        x = self.attention.out(self.attention(q, kv, view, cache, layer), residual=x, spread=spread)
+        if isinstance(self.attention, DeltaNet):
+            mixed, kv, cache = self.attention(attended, self.input_norm, view, cache, layer, scratch, spread)
+        else:
+            q, kv = self.attention.project(attended, self.input_norm, view, rope, spread)
+            if view.stored is not None:
+                cache = cache.write([kv], view.page_table, jnp.where(view.stored, view.positions, -1), layer)
+            if scratch is not None:
+                put = functools.partial(jax.lax.dynamic_update_slice_in_dim, start_index=view.offset, axis=1)
+                kv = jax.tree.map(put, scratch, kv)
+            mixed = self.attention(q, kv, view, cache, layer)
+            if self.attention.gate is not None:
+                mixed *= jax.nn.sigmoid(self.attention.gate(attended, self.input_norm, spread=spread))
+        x = self.attention.out(mixed, residual=x, spread=spread)
         return self.mlp(x, self.mlp_norm, spread), kv, cache

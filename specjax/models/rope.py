@@ -24,10 +24,10 @@ class Rope:
     still: int = 0  # further pairs in a head, which do not turn
 
     @classmethod
-    def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int, partial: float | None) -> "Rope":
+    def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int, partial: float) -> "Rope":
         """Reads `rope_theta` with `rope_scaling`, or the newer `rope_parameters`.
 
-        `partial` is the default share of a head that turns, in a family that has such a setting.
+        `partial` is the default share of a head that turns, in a family that has such a setting, or else 0.
         """
         options = rope_options(config)
         if any(isinstance(value, Mapping) for value in options.values()):

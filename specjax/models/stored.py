@@ -70,14 +70,3 @@ def mxfp4(blocks: Read, scales: Read) -> Read:
         return np.ldexp(values, scales(index[:2])[..., None] - 127).reshape(*packed.shape[:2], -1)[..., index[2]]
 
     return read
-
-
-def one_of(stack: Read, number: int, rows: slice) -> Read:
-    """Reads these rows of one tensor of a stack. A part must be named along every axis."""
-
-    def read(index: tuple[slice, ...]) -> np.ndarray:
-        step, own = rows.step or 1, index[0]
-        wanted = slice((rows.start or 0) + (own.start or 0) * step, own.stop and own.stop * step, step)
-        return stack((slice(number, number + 1), wanted, *index[1:]))[0]
-
-    return read

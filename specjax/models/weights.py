@@ -1,9 +1,8 @@
 """Sources of weights. A module takes each tensor by name and shape as it is built, so loading is strict."""
 
 import functools
-import itertools
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +17,7 @@ from kernels_pallas.backend import Backend
 from specjax.errors import ConfigError
 from specjax.models.hub import weight_files
 from specjax.models.sharding import EXPERTS, Split, put
-from specjax.models.stored import Read, Shape, block_scaled, mxfp4, one_of, tensors
+from specjax.models.stored import Read, Shape, tensors
 
 
 class Weights:
@@ -55,17 +54,8 @@ class Weights:
         pieces = self.shards // self.expert_groups
         return (count * pieces, *(side // pieces if i == axis else side for i, side in enumerate(shape)))
 
-    def dequantise(self, block: Shape) -> None:
-        """Declares that a matrix with a `weight_scale_inv` is FP8, with a scale for each block of this shape."""
-
-    def unfuse(self, name: str, count: int, hidden: int, width: int) -> None:
-        """Declares that these experts are stored as gpt-oss's, so that they can be taken as if each had its own."""
-
     def skip(self, *names: str) -> None:
         """Declares that these tensors, if present, are left unused on purpose."""
-
-    def allow(self, *prefixes: str) -> None:
-        """Declares that tensors whose names start so may be taken or left."""
 
     def finish(self) -> None:
         """Fails if a tensor was neither taken nor skipped."""
@@ -80,59 +70,29 @@ class Checkpoint(Weights):
         self._optional: tuple[str, ...] = ()
         for file in weight_files(path, revision):
             for stored, shape, read in tensors(file):
-                name = stored.removeprefix("model.")
+                name = stored.removeprefix("model.").removeprefix("language_model.")
                 if name in self.shapes:
                     raise ConfigError(f"{path}: tensor {stored} is stored twice, the second time in {file.name}")
                 if not name.endswith("rotary_emb.inv_freq"):  # old exports saved this derived table
                     self.shapes[name], self._unread[name] = shape, (stored, read)
-        self._prefix = "model." if any(stored != name for name, (stored, _) in self._unread.items()) else ""
+        self._prefix = max((stored.removesuffix(name) for name, (stored, _) in self._unread.items()), default="")
         self._bar = tqdm(total=len(self.shapes), desc="Loading", unit="tensor", disable=not progress)
-
-    def dequantise(self, block: Shape) -> None:
-        for name in [name for name in self._unread if f"{name}_scale_inv" in self._unread]:
-            (stored, values), shape = self._unread[name], self.shapes[name]
-            scales = self._open(
-                f"{name}_scale_inv", tuple(-(-n // size) for n, size in zip(shape, block, strict=False))
-            )
-            self._unread[name] = (stored, block_scaled(values, scales, shape, block))
-
-    def unfuse(self, name: str, count: int, hidden: int, width: int) -> None:
-        def fused(part: str, inputs: int, outputs: int) -> tuple[Read, Read]:
-            bias = self._open(f"{name}.{part}_bias", (count, outputs))
-            if f"{name}.{part}_blocks" not in self:
-                stored = self._open(f"{name}.{part}", (count, inputs, outputs))
-                return lambda index: stored((index[0], index[2], index[1])).swapaxes(1, 2), bias
-            blocks = (count, outputs, inputs // 32)
-            values, scales = (
-                self._open(f"{name}.{part}_blocks", (*blocks, 16)),
-                self._open(f"{name}.{part}_scales", blocks),
-            )
-            return mxfp4(values, scales), bias
-
-        both, down = fused("gate_up_proj", hidden, 2 * width), fused("down_proj", width, hidden)
-        parts = {"gate": (both, slice(0, None, 2)), "up": (both, slice(1, None, 2)), "down": (down, slice(None))}
-        for (part, (reads, rows)), expert in itertools.product(parts.items(), range(count)):
-            shape = (hidden, width) if part == "down" else (width, hidden)
-            for kind, read, sides in zip(("weight", "bias"), reads, (shape, shape[:1]), strict=True):
-                own = f"{name}.{expert}.{part}_proj.{kind}"
-                self.shapes[own], self._unread[own] = sides, (own, one_of(read, expert, rows))
-        self._bar.total += 6 * count
 
     def take(self, name: str, *shape: int) -> Array:
         return self.take_split(name, None, *shape)
 
     def take_exact(self, name: str, *shape: int) -> Array:
-        return put(shape, PartitionSpec(), self._open(name, shape))
+        return put(shape, PartitionSpec(), self.open(name, shape))
 
     def take_split(self, name: str, split: Split | None, *shape: int) -> Array:
-        read = self._open(name, shape, self.dtype)
+        read = self.open(name, shape, self.dtype)
         # Waiting keeps the host from reading ahead of the transfer, and so holds one tensor in its memory.
         if split and self.shards > 1:
             return split.put(shape, self.shards, read).block_until_ready()
         return put(shape, PartitionSpec(), read).block_until_ready()
 
     def take_stack(self, pattern: str, shape: Shape, axis: int, count: int) -> Array:
-        reads = [self._open(pattern.replace("*", str(i)), shape, self.dtype) for i in range(count)]
+        reads = [self.open(pattern.replace("*", str(i)), shape, self.dtype) for i in range(count)]
         stacked, own = self._stacked(count, axis, shape), count // self.expert_groups
 
         def read_shard(index: tuple[slice, ...]) -> np.ndarray:
@@ -143,9 +103,10 @@ class Checkpoint(Weights):
 
         return put(stacked, EXPERTS.spec(self.shards), read_shard).block_until_ready()
 
-    def _open(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Read:
+    def open(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Read:
+        """Takes a tensor, to be read later."""
         if name not in self._unread:
-            prefix = "" if name.startswith("lm_head") else self._prefix
+            prefix = "" if name.startswith(("lm_head", "mtp.")) else self._prefix
             raise ConfigError(f"{self.source}: tensor {prefix}{name} is missing")
         stored, read = self._unread.pop(name)
         if self.shapes[name] != shape:
@@ -163,11 +124,21 @@ class Checkpoint(Weights):
         self._bar.update()
         return converted
 
+    def define(self, name: str, shape: Shape, read: Read) -> None:
+        """Adds a tensor that is made from opened ones."""
+        self.shapes[name], self._unread[name] = shape, (name, read)
+        self._bar.total += 1
+
+    def wrap(self, name: str, change: Callable[..., Read]) -> None:
+        stored, read = self._unread[name]
+        self._unread[name] = (stored, change(read))
+
     def skip(self, *names: str) -> None:
         for name in names:
             self._bar.update(self._unread.pop(name, None) is not None)
 
     def allow(self, *prefixes: str) -> None:
+        """Declares that tensors whose names start so may be taken or left."""
         self._optional += prefixes
 
     def finish(self) -> None:

@@ -24,7 +24,7 @@ def start(
     min_p: float | Sequence[float] = 0.0,
     seed: int | Sequence[int] = 0,
     chunk_size: int = 64,
-    page_size: int = 16,
+    page_size: int | None = None,
 ) -> tuple[State, Batch, list[Chunk]]:
     """An empty state, the batch, and the chunks to give `prefill` in order. Row and slot i are prompt i's.
 
@@ -33,6 +33,7 @@ def start(
     vocab, count = pair.target.config.vocab_size, len(prompts)
     if not count or not all(len(prompt) and 0 <= min(prompt) <= max(prompt) < vocab for prompt in prompts):
         raise RequestError(f"prompts must be one or more non-empty lists of ids below {vocab}")
+    page_size = (pair.target.config.page_size or 16) if page_size is None else page_size
     if min(max_new_tokens, chunk_size, page_size) < 1:
         raise RequestError("max_new_tokens, chunk_size and page_size must be positive")
     lengths = np.array([len(prompt) for prompt in prompts])

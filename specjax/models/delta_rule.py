@@ -1,0 +1,140 @@
+"""The gated delta rule over trees, from and to a state that lies in pages. All of it is one device's share.
+
+Token i decays the matrix and adds k_i u_i^T, where the update u_i is the share beta_i of what the matrix lacks of v_i.
+So a token's matrix is the stored one plus its ancestors' updates, and is formed only where it is to be stored.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.linalg import solve_triangular
+from jaxtyping import Array, Bool, Float, Int
+
+_product = functools.partial(jnp.einsum, precision="highest")
+
+
+class Memory(NamedTuple):
+    """The state after some token. A cache holds one for each layer and page: that after the page's newest token."""
+
+    matrix: Float[Array, "*rows H Dk Dv"]  # float32
+    tail: Float[Array, "*rows lags C"]  # the convolution's last inputs
+
+
+class Steps(NamedTuple):
+    """What tokens outside the cache add to its state."""
+
+    inputs: Float[Array, "B M C"]  # of the convolution
+    keys: Float[Array, "B M H Dk"]
+    updates: Float[Array, "B M H Dv"]
+    decay: Float[Array, "B M H"]  # its logarithm
+    total: Float[Array, "B M H"]  # of that over the token and its ancestors
+
+
+def recall(memory: Memory, layer: Array, table: Int[Array, "B W"], lengths: Int[Array, "B"], page_size: int) -> Memory:
+    """The state after each request's first `lengths` tokens, which must be all that their last page has seen."""
+    pages = jnp.take_along_axis(table, (lengths[:, None] - 1) // page_size, 1, mode="clip")[:, 0]
+    return Memory(*(jnp.where(lengths.reshape(-1, *[1] * (x.ndim - 2)) > 0, x[layer, pages], 0) for x in memory))
+
+
+def inputs_at(
+    wanted: Int[Array, "B R n"],
+    visible: Bool[Array, "B R M"],
+    positions: Int[Array, "B M"],
+    inputs: Float[Array, "B M C"],
+    tail: Float[Array, "B lags C"],
+    lengths: Int[Array, "B"],
+) -> Float[Array, "B R n C"]:
+    """The convolution's inputs at these positions: each row's own ancestors', or before them the stored ones."""
+    lags, age = tail.shape[1], wanted - lengths[:, None, None]
+    own = (visible[:, :, None] & (positions[:, None, None] == wanted[..., None])).argmax(-1)
+    index = (lags + jnp.where(age < 0, age, own)).reshape(len(wanted), -1, 1)
+    return jnp.take_along_axis(jnp.concatenate([tail, inputs], 1), index, 1, mode="clip").reshape(*wanted.shape, -1)
+
+
+def advance(
+    matrix: Float[Array, "B H Dk Dv"],
+    q: Float[Array, "B Q H Dk"],
+    v: Float[Array, "B Q H Dv"],
+    beta: Float[Array, "B Q H"],
+    steps: Steps,
+    mask: Bool[Array, "B Q M"],
+    offset: int | Array,
+    continues: Bool[Array, "B"] | None,
+) -> tuple[Float[Array, "B Q H Dv"], Steps, Float[Array, "B H Dk Dv"]]:
+    """The results of the Q tokens from `offset` among the steps, which so far lack their updates and totals.
+
+    A row that `continues` the one above starts from that one's last matrix. Also returns what each started from.
+    """
+    own = functools.partial(lax.dynamic_slice_in_dim, start_index=offset, slice_size=q.shape[1], axis=1)
+    put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=offset, axis=1)
+    k, total = own(steps.keys), _product("bqm,bmh->bqh", mask.astype(jnp.float32), steps.decay)
+    steps = steps._replace(total=put(steps.total, total), updates=put(steps.updates, jnp.zeros_like(v)))
+    # What is left at each token of an ancestor's update, and of the stored matrix.
+    left = jnp.exp(jnp.where(mask[..., None], total[:, :, None] - steps.total[:, None], -jnp.inf))
+    stored = jnp.exp(total)[..., None]
+
+    # The updates solve a triangular system, as parents come first. They are `free - bound @ matrix`.
+    overlap = _product("bqhk,bmhk->bqmh", k, steps.keys) * left * beta[:, :, None]
+    free = beta[..., None] * v - _product("bqmh,bmhv->bqhv", overlap, steps.updates)
+    both = jnp.concatenate([free, beta[..., None] * stored * k], -1).swapaxes(1, 2)
+    if q.shape[1] > 1:
+        both = solve_triangular(own(overlap, axis=2).transpose(0, 3, 1, 2), both, lower=True, unit_diagonal=True)
+    free, bound = jnp.split(both.swapaxes(1, 2), [v.shape[-1]], -1)
+
+    def tile(before: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
+        matrix, continues, free, bound, faded, stored = row
+        matrix = jnp.where(continues, before, matrix)
+        updates = free - _product("qhk,hkv->qhv", bound, matrix)
+        return stored[..., None] * matrix + _product("qhk,qhv->hkv", faded, updates), matrix
+
+    if continues is not None:
+        matrix = lax.scan(tile, matrix[0], (matrix, continues, free, bound, k * left[:, -1, ..., None], stored[:, -1]))[
+            1
+        ]
+    steps = steps._replace(updates=put(steps.updates, free - _product("bqhk,bhkv->bqhv", bound, matrix)))
+    scores = _product("bqhk,bmhk->bqmh", q, steps.keys) * left
+    out = stored * _product("bqhk,bhkv->bqhv", q, matrix) + _product("bqmh,bmhv->bqhv", scores, steps.updates)
+    return out, steps, matrix
+
+
+def store(
+    memory: Memory,
+    layer: Array,
+    before: Memory,
+    steps: Steps,
+    table: Int[Array, "B W"],
+    positions: Int[Array, "B M"],
+    page_size: int,
+    continued: Bool[Array, "B"] | bool = False,
+) -> Memory:
+    """Advances `before` by the steps whose position is 0 or more, and stores the state in each page that they touch.
+
+    A row that is `continued` leaves its unfinished page to the next.
+    """
+    kept = positions >= 0
+    first, last = jnp.where(kept, positions, 2**30).min(1), positions.max(1, keepdims=True)
+    columns = first[:, None] // page_size + jnp.arange(1 + -(-(positions.shape[1] - 1) // page_size))
+    ends = jnp.minimum((columns + 1) * page_size - 1, last)
+    wanted = (columns * page_size <= last) & ((ends % page_size == page_size - 1) | ~jnp.reshape(continued, (-1, 1)))
+    pages = jnp.where(wanted, jnp.take_along_axis(table, columns, 1, mode="clip"), memory.matrix.shape[1])
+
+    taken = kept[:, None] & (positions[:, None] <= ends[..., None])
+    total = jnp.where((positions[:, None] == ends[..., None])[..., None], steps.total[:, None], 0).sum(2)
+    left = jnp.exp(jnp.where(taken[..., None], total[:, :, None] - steps.total[:, None], -jnp.inf))
+    added = _product("bwmh,bmhk,bmhv->bwhkv", left, steps.keys, steps.updates)
+    matrix = jnp.exp(total)[..., None, None] * before.matrix[:, None] + added
+    lags = jnp.arange(1 - before.tail.shape[1], 1)
+    tail = inputs_at(ends[..., None] + lags, taken, positions, steps.inputs, before.tail, first)
+    return Memory(*(x.at[layer, pages].set(new, mode="drop") for x, new in zip(memory, (matrix, tail), strict=True)))
+
+
+@functools.partial(jax.jit, static_argnames="page_size")
+def commit(
+    memory: Memory, layer: Array, steps: Steps, table: Int[Array, "B W"], positions: Int[Array, "B M"], page_size: int
+) -> Memory:
+    """`store`, from the state that the pages hold."""
+    lengths = jnp.where(positions < 0, positions.max(1, keepdims=True), positions).min(1)
+    return store(memory, layer, recall(memory, layer, table, lengths, page_size), steps, table, positions, page_size)
