@@ -10,6 +10,8 @@ def sigmoid(x):
 
 
 class Direct:
+    gate = 1
+
     def __init__(self, config, tensors):
         self.config = config.get("transformer_layer_config", config)
         self.w = {name.removeprefix("model."): np.float64(tensor) for name, tensor in tensors.items()}
@@ -22,6 +24,8 @@ class Direct:
 
     def heads(self, name, kind, x, positions):
         y = self.linear(f"{name}.self_attn.{kind}_proj", x).reshape(len(x), -1, HEAD)
+        if y.shape[1] > HEADS:  # each head's query, and then its gate
+            y, self.gate = y[:, ::2], sigmoid(y[:, 1::2])
         if f"{name}.self_attn.{kind}_norm.weight" in self.w:
             y = self.norm(f"{name}.self_attn.{kind}_norm", y)
         if kind != "v":
@@ -58,7 +62,7 @@ class Direct:
             q, k, v = (self.heads(name, kind, attended, positions) for kind in "qkv")
         mask = positions[-rows:, None] >= positions if mask is None else mask
         weights = np.exp(np.einsum("qhd,khd->hqk", q[-rows:], k) / q.shape[-1] ** 0.5) * mask
-        out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v)
+        out = np.einsum("hqk,khd->qhd", weights / weights.sum(-1, keepdims=True), v) * self.gate
         x = residual + self.linear(f"{name}.self_attn.o_proj", out.reshape(rows, -1))
         y = self.norm(f"{name}.post_attention_layernorm", x)
         return x + (self.experts if f"{name}.mlp.gate.weight" in self.w else self.mlp)(f"{name}.mlp", y)
@@ -152,9 +156,8 @@ def mtp_inputs(model, tokens, features):
     return np.concatenate([embedded, model.norm(f"{name}.hnorm", features)], -1)
 
 
-def mtp(model, text, steps):
+def mtp(model, text, steps, features):
     name, tokens, logits = f"layers.{model.config['num_hidden_layers']}", text[1:], []
-    features = model.streams(text[:-1])[-1]
     for _ in range(steps):
         u = model.linear(f"{name}.eh_proj", mtp_inputs(model, tokens, features))
         g = model.norm(f"{name}.shared_head.norm", model.layer(name, u, model.norm(f"{name}.input_layernorm", u)))

@@ -75,6 +75,7 @@ def test_a_bad_tensor_is_named(name, tensor, message, tmp_path):
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"quantization_config": {"bits": 4}}, "quantised"),
         ({"hidden_size": "32"}, "hidden_size must be"),
+        ({"model_type": "deepseek_v32", "index_topk": 2048}, "sparse indexer"),
         ({"layer_types": ["linear_attention"] * 2}, "layer_types"),
     ],
 )
