@@ -78,7 +78,9 @@ class Settings(Checked):
     chunked_prefill_size: int | None = setting(
         None, "prompt tokens in one step (default: 2048, or 128 on a CPU)", "--max-num-batched-tokens", high=2**16
     )
-    page_size: int | None = setting(None, "tokens in a page (default: 64, or 16 on a CPU)", "--block-size", high=4096)
+    page_size: int | None = setting(
+        None, "tokens in a page (default: 64, 16 on a CPU, 1024 for recurrent models)", "--block-size", high=4096
+    )
     random_seed: int | None = setting(None, "seeds the requests that bring no seed", "--seed", low=0, high=2**64)
 
     disable_radix_cache: bool = setting(False, "turn the prefix cache off")

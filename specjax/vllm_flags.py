@@ -15,7 +15,7 @@ SHORT = {"-tp": "--tp-size", "-dp": "--dp-size", "-sc": CONFIG}
 _MASTER_PORT = 29501  # vLLM's default
 _METHODS = {
     "eagle": "EAGLE", "eagle3": "EAGLE3", "draft_model": "STANDALONE", "dflash": "DFLASH", "dspark": "DSPARK",
-    "ngram": "NGRAM", "ngram_gpu": "NGRAM", "suffix": "NGRAM",
+    "ngram": "NGRAM", "ngram_gpu": "NGRAM", "suffix": "NGRAM", "mtp": "NEXTN",
 }  # fmt: skip
 _RENAMED = {
     "model": "speculative_draft_model_path",
@@ -42,7 +42,12 @@ def translate(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
     master = {flag: value for flag, value in (stored | given).items() if flag.startswith("--master-")}
     if any(flag in given for flag in master):  # its address and its port may come from both
         given = given | master
-    return _with_settings({flag: value for flag, value in stored.items() if flag not in given}) | _with_settings(given)
+    values = _with_settings({flag: value for flag, value in stored.items() if flag not in given})
+    values |= _with_settings(given)
+    shards, by_expert = values.get("tp_size", 1), values.get("--enable-expert-parallel")
+    if by_expert and (values.setdefault("ep_size", shards) != shards or values.get("dp_size", 1) != 1):
+        raise ConfigError("--enable-expert-parallel makes ep_size equal tp_size and needs dp_size to be 1")
+    return values
 
 
 def _with_settings(values: dict[str, Any]) -> dict[str, Any]:

@@ -136,8 +136,9 @@ def test_flags_that_only_warn(flags, caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--ep-size 2", "--ep-size is supported only as 1"),
-        ("--speculative-algo NEXTN", "--speculative-algorithm NEXTN is not supported"),
+        ("--attn-dp-size 2", "--attn-dp-size is supported only as 1"),
+        ("--enable-expert-parallel --tp 4 --ep 2", "makes --ep-size equal --tp-size"),
+        ("--speculative-algo MEDUSA", "--speculative-algorithm MEDUSA is not supported"),
         ("--tool-call-parser mistral", "--tool-call-parser mistral is not supported; choose from"),
         ("--master-port 1", "--master-port needs --master-addr"),
         ("--api-key=", "--api-key must be"),
@@ -146,7 +147,7 @@ def test_flags_that_only_warn(flags, caplog):
         ("--speculative-config {}", "needs a method or a model"),
         ("--speculative-config {method:ngram}", "not valid JSON"),
         ("--speculative-config []", "must be a JSON object"),
-        ('-sc {"method":"mtp"}', "method mtp is not supported"),
+        ('-sc {"method":"medusa"}', "method medusa is not supported"),
         ('-sc {"model":"d","rejection_sample_method":"synthetic"}', "rejection_sample_method synthetic is not"),
         ('-sc {"model":"d","quantization":"fp8"}', "quantization fp8 is not supported"),
         ('-sc {"model":"a/b","subfolder":"c"}', "subfolder is supported only"),

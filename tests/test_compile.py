@@ -11,10 +11,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from specjax.bench.shapes import TARGETS
 from specjax.compile import hlo
 from specjax.compile.shapes import with_shapes
 from specjax.compile.sizing import size
 from specjax.settings import Settings
+from tests.support import exhaustive
 from tests.tpu_topology import need_libtpu
 
 CONFIGS = Path(__file__).parents[1] / "configs"
@@ -86,6 +88,38 @@ def test_the_steps_compile_and_move_only_activations(name, topology, options, la
     assert sum(c["count"] for c in streams) == sum(2 * depth + 1 for depth in passes) + 1
     others = sum(c["count"] for c in large if c not in streams and sides(c)[-1] != 256)  # the Markov embedding
     assert others == (sum(passes) if "cp_size" in options else 0), "the merge of attention's parts"
+
+
+DEEPSEEK = yaml.safe_load((CONFIGS / "deepseek-v3-mtp.yaml").read_text())["shapes"]["target"]
+_SPARSE, _HYBRID = TARGETS["qwen3-30b-a3b"], TARGETS["qwen3.5-9b"] | {"full_attention_interval": 2}
+_YARN = {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096}
+FAMILIES = {
+    "deepseek-v3": DEEPSEEK | {"first_k_dense_replace": 1},
+    "qwen3-next": _SPARSE | _HYBRID | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 512},
+    "qwen3.5": _HYBRID,
+    "qwen3-moe": _SPARSE,
+    "glm4-moe": _SPARSE | {"model_type": "glm4_moe"},
+    "gpt-oss": _SPARSE
+    | {"model_type": "gpt_oss", "hidden_size": 2880, "intermediate_size": 2880, "head_dim": 64, "rope_scaling": _YARN}
+    | {"layer_types": ["sliding_attention", "full_attention"], "sliding_window": 128},
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["deepseek-v3", *map(exhaustive, list(FAMILIES)[1:])])
+def test_each_family_compiles(name, tmp_path):
+    need_libtpu()
+    (tmp_path / "config.json").write_text(json.dumps(FAMILIES[name] | {"num_hidden_layers": 2}))
+    method = "NGRAM" if name in ("qwen3-moe", "gpt-oss") else "NEXTN"
+    sizes = {"max_running_requests": 1, "chunked_prefill_size": 2 * TILE, "disable_logit_features": True}
+    sizes |= {"tp_size": 4, "dp_size": 2, "ep_size": 1 if name == "qwen3.5" else 2, "context_length": 4096}
+    settings = Settings(model_path=str(tmp_path), speculative_algorithm=method, speculative_num_steps=3, **sizes)
+    report = size(settings, "v6e:2x4", 1024)
+    assert report["kernels"] == "Pallas (TPU)"
+    for row, tokens in zip(report["programs"], (2 * TILE, 4), strict=True):
+        assert "tree_attention" in row["kernels"] and row["aliased_bytes"] >= report["state_bytes"]
+        assert row["scratch_bytes"] < report["weight_bytes"] / 10, "no layer's experts are copied"
+        assert all(math.prod(sides(c)) <= tokens * 2 * FAMILIES[name]["hidden_size"] for c in row["collectives"])
 
 
 @pytest.mark.slow

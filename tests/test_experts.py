@@ -1,6 +1,5 @@
 """Grouped products, experts on a mesh, and quantised checkpoints."""
 
-
 import jax
 import jax.numpy as jnp
 import numpy as np

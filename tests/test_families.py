@@ -1,4 +1,4 @@
-"""The families with experts, latent attention or recurrent layers, under speculation. `test_models.py` has their logits."""
+"""The families with experts, latent attention or recurrent layers, under speculation."""
 
 import shutil
 from pathlib import Path

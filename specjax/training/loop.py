@@ -37,6 +37,8 @@ def train(settings: TrainSettings) -> None:
     # The kernels have no gradient, and a drafter borrows the target's head.
     serving = Settings(**settings.target(), kernels="reference")
     config, tokenizer = loading.target_config(serving), loading.load_tokenizer(serving)
+    if config.latent or config.sinks or config.recurrence:
+        raise ConfigError("training is not implemented for a target with latent attention, sinks or recurrent layers")
     if settings.max_length > config.context_length:
         raise ConfigError(f"max_length {settings.max_length} is above the model's {config.context_length}")
     with devices(settings.dp_size, settings.tp_size):  # fails now if they are missing, or cannot share out the heads
