@@ -61,7 +61,7 @@ def test_greedy_ids_match_transformers(name, shape, tmp_path):
             assert min(accepted) == shape.steps
         else:  # each node's score is the target's own, so every level of the draft's tree saw the right past
             tree, text = rounds[0][0], [*PROMPT, outputs[0][0]]
-            path = [int(tree.scores.argmin())]
+            path = [int(jax.tree.map(lambda x: x[None], tree).ancestors()[0].sum(1).argmax())]
             while tree.parents[path[0]]:
                 path.insert(0, int(tree.parents[path[0]]))
             tokens = np.pad([*text, *tree.tokens[path]], (0, 3 - len(path)))
