@@ -18,8 +18,7 @@ class Rule(NamedTuple):
 CUDA_GRAPH = "--cuda-graph-"  # every flag that starts so counts as the first of them in the table
 RULES = (
     Rule("--speculative-config= --master-addr= --master-port= --enable-prefix-caching --no-enable-prefix-caching", ""),
-    Rule("--ep-size= --ep=", "the targets have no experts", 1),
-    Rule("--enable-expert-parallel", "the targets have no experts"),
+    Rule("--enable-expert-parallel", ""),
     Rule("--attn-dp-size=", "--dp-size makes the whole model data-parallel", 1),
     Rule("--enable-dp-attention", "--dp-size makes the whole model data-parallel"),
     Rule("--kv-cache-dtype=", "the KV cache has the weights' dtype", "auto"),

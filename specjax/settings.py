@@ -163,6 +163,8 @@ class Settings(Checked):
         if self.node_rank >= self.nnodes:
             raise ConfigError(f"node_rank {self.node_rank} must be below nnodes ({self.nnodes})")
         host, _, port = (self.dist_init_addr or "").rpartition(":")
+        if ":" in host:
+            raise ConfigError(f"dist_init_addr must be a name or an IPv4 address, got {self.dist_init_addr!r}")
         if self.nnodes > 1 and not (host and port.isdecimal() and 0 < int(port) < 2**16):
             raise ConfigError(f"nnodes {self.nnodes} needs dist_init_addr as HOST:PORT, got {self.dist_init_addr!r}")
 

@@ -56,7 +56,6 @@ def _with_settings(values: dict[str, Any]) -> dict[str, Any]:
         if flag in values:
             meant[flag] = {"disable_radix_cache": values[flag] == turns_off}
     if host := values.get("--master-addr"):
-        host = f"[{host.strip('[]')}]" if ":" in host else host
         meant["--master-addr"] = {"dist_init_addr": f"{host}:{values.get('--master-port', _MASTER_PORT)}"}
     elif "--master-port" in values:
         raise ConfigError("--master-port needs --master-addr")

@@ -279,3 +279,10 @@ def test_the_engine_imports_without_the_servers_packages():
     code = "from specjax import *; import specjax.cli; print(Engine.__name__)"
     done = python_without(["fastapi", "pydantic", "starlette", "uvicorn"], code)
     assert done.stdout == "Engine\n", done.stderr
+
+
+def test_launch_lines_for_experts_and_mtp():
+    parser = cli.build_parser("serve", "")
+    line = ["m", "-tp", "4", "--enable-expert-parallel", "-sc", '{"method": "mtp", "num_speculative_tokens": 2}']
+    settings = cli.parse_settings(parser, parser.parse_args(line))
+    assert (settings.ep_size, settings.drafts_with_mtp, settings.speculative_num_steps) == (4, True, 2)

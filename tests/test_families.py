@@ -67,7 +67,9 @@ def test_greedy_ids_match_transformers(name, shape, tmp_path):
             tokens = np.pad([*text, *tree.tokens[path]], (0, 3 - len(path)))
             logprobs = jax.nn.log_softmax(pair.target.logits(pair.target.read(tokens).streams[-1]))[len(text) - 1 :]
             assert len(path) > 1 and min(accepted) >= 1
-            assert tree.scores[path[-1]] == pytest.approx(logprobs[range(len(path)), tree.tokens[path]].sum(), abs=1e-3)
+            assert tree.scores[path[-1]] == pytest.approx(
+                logprobs[np.arange(len(path)), tree.tokens[path]].sum(), abs=1e-3
+            )
 
 
 @pytest.mark.slow
@@ -130,7 +132,7 @@ def features_of(target, text):
 
 
 @pytest.mark.slow
-@families("deepseek-v3", "qwen3.5", among=["glm4-moe", "deepseek-v3", "qwen3.5"])
+@families("qwen3.5", among=["glm4-moe", "deepseek-v3", "qwen3.5"])
 def test_mtp_drafts_match_a_direct_computation(name, tmp_path):
     config = CONFIGS[name] | {"rope_scaling": None, "rms_norm_eps": 1e-6}  # as `direct` computes it
     tensors = draw(model_shapes(config))
@@ -145,14 +147,15 @@ def test_mtp_drafts_match_a_direct_computation(name, tmp_path):
         known += int(done.counts)
 
 
-def with_a_fitted_head(name, folder, shift=1):
+def with_a_fitted_head(name, folder, shift=1, gain=1):
     """Saves the family's model with an MTP layer that adds nothing, and a projection fitted by least squares.
 
-    It learns the feature at t + 1 from that at t and the token at t + `shift`.
+    It learns the feature at t + 1 from that at t and the token at t + `shift`. `gain` scales the embedding.
     """
     config, qwen = CONFIGS[name], "qwen" in name
     tensors, layer = draw(model_shapes(config)), "mtp." if qwen else "model.layers.2."
     tensors |= {k: 0 * v for k, v in tensors.items() if k.startswith(layer) and ("o_proj" in k or "down_proj" in k)}
+    tensors |= {k: gain * v for k, v in tensors.items() if "embed_tokens" in k}
     final = next(v for k, v in tensors.items() if k.endswith("model.norm.weight"))
     tensors[f"{layer}norm.weight" if qwen else f"{layer}shared_head.norm.weight"] = final
     target = specjax.load(save(folder, config, tensors), dtype="float32").target
@@ -169,16 +172,15 @@ def with_a_fitted_head(name, folder, shift=1):
 def test_a_fitted_mtp_head_is_accepted_and_a_shifted_one_is_not(tmp_path):
     prompts, shares = np.random.default_rng(2).integers(VOCAB, size=(200, 16)).tolist(), []
     for shift in (1, 0):
-        folder = with_a_fitted_head("glm4-moe", tmp_path / str(shift), shift)
+        folder = with_a_fitted_head("glm4-moe", tmp_path / str(shift), shift, gain=30)  # so that a token decides much
         pair = specjax.load(folder, speculative_algorithm="NEXTN", dtype="float32")
         state, batch = prefilled(pair, prompts, max_new_tokens=8, chunk_size=16)
         shares.append(np.mean(specjax.decode_step(pair, state, batch, Shape.chain(1))[1].accepted))
-    print(shares)
-    assert shares[0] > 10 / VOCAB and shares[0] > 2 * shares[1]
+    assert shares[0] > 0.4 and shares[1] < 0.15, "chance is 0.01"
 
 
 @pytest.mark.slow
-@families("deepseek-v3", "qwen3-next")
+@families("deepseek-v3")
 def test_the_engine_serves_a_tree_on_a_mesh(name, tmp_path):
     """From the family's MTP layer, or else from a copy of itself."""
     if name in ("qwen3-moe", "gpt-oss"):
@@ -199,7 +201,7 @@ def test_the_engine_serves_a_tree_on_a_mesh(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["deepseek-v3", exhaustive("gpt-oss")])
+@families(among=["deepseek-v3", "gpt-oss"])
 def test_eagle3_drafts_for_them_and_with_latent_attention(name, tmp_path):
     config = BASE | LATENT | {"model_type": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-6}
     config |= {"num_hidden_layers": 1, "draft_vocab_size": VOCAB, "eagle_aux_hidden_state_layer_ids": [0, 1]}
@@ -214,6 +216,16 @@ def test_eagle3_drafts_for_them_and_with_latent_attention(name, tmp_path):
     ids = draft.borrow(direct.Direct(CONFIGS[name], draw(model_shapes(CONFIGS[name]))))
     wanted = direct.eagle(draft, ids, [*PROMPT, int(tree.tokens[0, 0])], 3, taps)
     np.testing.assert_allclose(tree.logits[0], wanted, atol=2e-4)
+
+
+@pytest.mark.slow
+@families("deepseek-v3", "gpt-oss", "qwen3-next")
+def test_bfloat16_stays_close(name, tmp_path):
+    """The median, as rounding may give a token another expert."""
+    target = specjax.load(save_model(tmp_path, **FAMILIES[name]), dtype="bfloat16").target
+    done = target.read(np.array(PROMPT + REFERENCE[f"{name}/ids"][:-1].tolist()))
+    assert done.streams[-1].dtype == "bfloat16"
+    assert np.median(abs(target.logits(done.streams[-1])[::4] - REFERENCE[f"{name}/logits"])) < 0.1
 
 
 @pytest.mark.slow

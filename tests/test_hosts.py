@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support import QWEN, draft_path, exhaustive, expected
+from tests.support import LLAMA, QWEN, draft_path, exhaustive, expected
 
 pytestmark = pytest.mark.slow
 
@@ -93,6 +93,6 @@ def test_hosts_stop_together_when_asked(tmp_path):
 
 
 def test_hosts_that_were_started_differently_say_so(tmp_path):
-    with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2", "--page-size", "8"]) as processes:
+    with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2", "--model-path", LLAMA]) as processes:
         assert all(process.wait(180) != 0 for process in processes)
-    assert "--page-size is 8 here, but None on host 0" in (tmp_path / "1.log").read_text()
+    assert re.search(r"--model-path is files .* here, but files .* on host 0", (tmp_path / "1.log").read_text())

@@ -54,3 +54,16 @@ def test_the_text_ends_at_the_earliest_stop_whatever_the_runs(text, stops, run):
     cut = min((seen[end].index(stop) for stop in stops if stop in seen[end]), default=len(text))
     parts, request = stream(BYTE_LEVEL, [5], tokens, run, stops)
     assert ("".join(parts), request.output) == (text[:cut], tokens[: end + 1])
+
+
+@pytest.mark.parametrize("token", [2, BYTE_LEVEL.encode("🙂").ids[-1]], ids=["skipped", "stray byte"])
+def test_tokens_without_text_are_not_decoded_again_and_again(token):
+    sizes, tokens = [], [*[token] * 500, *BYTE_LEVEL.encode(" a🙂").ids]
+
+    class Counting:
+        def decode(self, ids):
+            sizes.append(len(ids))
+            return BYTE_LEVEL.decode(ids)
+
+    assert "".join(stream(Counting(), [5], tokens, 3)[0]) == BYTE_LEVEL.decode(tokens)
+    assert max(sizes) < 50

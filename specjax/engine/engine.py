@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import queue
+import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -134,8 +135,9 @@ class Engine:
         self._worker.abort(requests)
 
     def abort_request(self, rid: str | None = None, *, abort_all: bool = False) -> None:
-        """Ends the open requests that have this id, or all."""
-        self.abort([request for request in self._worker.open_requests() if abort_all or request.id == rid])
+        """Ends the open requests that have this id, or this id and a number such as `_0`, or all."""
+        named = re.compile(rf"{re.escape(rid)}(_\d+)?" if rid else "(?!)").fullmatch
+        self.abort([request for request in self._worker.open_requests() if abort_all or named(request.id)])
 
     def flush_cache(self, timeout: float = 0.0) -> bool:
         """Empties the prefix cache. Returns False instead if requests are still open after `timeout` seconds."""

@@ -1,9 +1,11 @@
 """Joins the hosts of one mesh, and checks that they were started alike."""
 
 import dataclasses
+import hashlib
 import json
 import logging
 import socket
+from pathlib import Path
 from typing import Any
 
 import jax
@@ -17,7 +19,7 @@ from specjax.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_OWN = ("node_rank", "dist_init_addr", "chat_template", "speculative_token_map")  # as are all paths
+_OWN = ("node_rank", "dist_init_addr", "chat_template", "tokenizer_path")
 
 
 def leads(settings: Settings) -> bool:
@@ -36,11 +38,16 @@ def join(settings: Settings) -> Link | None:
     hosts, first = jax.process_count(), leads(settings)
     if hosts == 1:
         return None
-    mine = {k: v for k, v in dataclasses.asdict(settings).items() if k not in _OWN and not k.endswith("_path")}
+    mine = {name: value for name, value in dataclasses.asdict(settings).items() if name not in _OWN}
+    for name in [name for name in mine if name.endswith(("_path", "_map")) and mine[name]]:
+        mine[name] = _fingerprint(mine[name])
     mine |= {"specjax": traces.SOURCE, "jax": jax.__version__}
     if first:
         name = (settings.dist_init_addr or "").rpartition(":")[0] or socket.gethostname()
-        listener, address = lockstep.listen(socket.gethostbyname(name))
+        try:
+            listener, address = lockstep.listen(socket.gethostbyname(name))
+        except OSError as error:
+            raise ConfigError(f"cannot listen for the other hosts at {name}: {error}") from error
         _broadcast({"address": address, "settings": mine})
         return Link.accept(listener, hosts - 1)
     told = _broadcast(None)
@@ -50,6 +57,19 @@ def join(settings: Settings) -> Link | None:
         name = different[0]
         raise ConfigError(f"{name} is {mine[name]} here, but {told['settings'].get(name)} on host 0")
     return link
+
+
+def _fingerprint(path: str) -> str:
+    """The same for copies of a file or a model, wherever they lie. Of weights it reads only the end of each shard."""
+    if not (local := Path(path).expanduser()).exists():
+        return path  # a Hub id
+    files = (file for kind in ("config.json", "*.safetensors", "*.bin") for file in sorted(local.glob(kind)))
+    digest = hashlib.sha256()
+    for file in files if local.is_dir() else [local]:
+        with file.open("rb") as stream:
+            stream.seek(max(file.stat().st_size - 2**20, 0))
+            digest.update(stream.read())
+    return f"files with the digest {digest.hexdigest()[:12]}"
 
 
 def _initialize(settings: Settings) -> None:

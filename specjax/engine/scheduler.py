@@ -81,8 +81,9 @@ class Scheduler:
             tokens = request.prompt + request.output
             chain = self.cache.match(tokens, request.skippable)
             needed, hit = self._pages_for(request, 1) - len(chain), len(chain) * size
-            # A spare page for each running request keeps a newcomer from being preempted at once.
-            fits = needed + len(self.seats) <= self._available - sum(not entry.users for entry in chain)
+            # A spare page for each request that may need one keeps a newcomer from being preempted at once.
+            growing = sum(len(seat.pages) * size < other.limit for other, seat in self.seats.items())
+            fits = needed + growing <= self._available - sum(not entry.users for entry in chain)
             shared = hit + -(-worth_waiting // size) * size
             if not fits or (shared <= request.skippable and self._is_coming(tokens[:shared])):
                 self._blocked = request

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 
 _BROKEN = "\ufffd"  # what the bytes of an unfinished character decode to
+_LONG = 32  # tokens without text, past which decoding them all again for each new one would add up
 
 
 class TextStream:
@@ -22,7 +23,8 @@ class TextStream:
 
     def push(self, token: int, may_stop: bool = True) -> str | None:
         """Adds a token. Returns the stop string that it completes, if any; the text then ends there."""
-        self._window.append(token)
+        if len(self._window) < _LONG or self._decode([token, token]):  # a skipped token has no text, even repeated
+            self._window.append(token)
         text = self._decode(self._window)
         whole = text.rstrip(_BROKEN)
         self._pending += whole[self._taken :]
@@ -31,6 +33,9 @@ class TextStream:
             if whole == text and (recent := self._decode(self._window[self._context :])):
                 self._window = self._window[self._context :]
                 self._context, self._taken = len(self._window), len(recent)
+        elif len(text) - len(whole) > _LONG and not (tail := self._decode(self._window[-4:])).strip(_BROKEN):
+            self._pending += text[self._taken : len(text) - len(tail)]  # bytes so far back will make no character
+            self._window, self._context, self._taken = self._window[-4:], 0, 0
 
         if not may_stop:
             self._excused = len(self._pending)

@@ -80,6 +80,10 @@ def _add_tokenizer(app: App, engine: Engine) -> None:
     def tokenize(body: schemas.TokenizeBody) -> dict[str, Any]:
         if (body.prompt is None) == (body.messages is None):
             raise RequestError("give either prompt or messages")
+        if body.messages and body.add_special_tokens:
+            raise RequestError("add_special_tokens does not apply to messages: the chat template adds its own")
+        if not body.messages and (unused := body.given("tools", "chat_template_kwargs")):
+            raise RequestError(f"{next(iter(unused))} needs messages")
         if body.messages:
             lists = [chat_prompt(engine, body.messages, body)]
         else:
