@@ -83,7 +83,7 @@ def chain(drafts):
     [
         ("--no-enable-prefix-caching --max_model_len=64", "--disable-radix-cache --context-length 64"),
         ("--enable-prefix-caching", ""),
-        ("-tp 2 --nnodes 2 --master-addr ::1 --master-port 9", "--tp 2 --nnodes 2 --dist-init-addr [::1]:9"),
+        ("-tp 2 --nnodes 2 --master-addr h --master-port 9", "--tp 2 --nnodes 2 --dist-init-addr h:9"),
         ("--master-addr a --headless", "--dist-init-addr a:29501"),
         (
             '--speculative-config {"method":"eagle3","model":"d","num_speculative_tokens":3,"revision":null}',
