@@ -85,6 +85,7 @@ def test_two_hosts_serve_and_die_together(victim, devices, sizes, tmp_path):
         assert processes[1 - victim].wait(60) != 0
 
 
+@pytest.mark.exhaustive
 def test_hosts_stop_together_when_asked(tmp_path):
     with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2"]) as processes:
         url_of(processes[0], tmp_path)

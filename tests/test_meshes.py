@@ -266,6 +266,7 @@ def test_a_round_lowers_for_gpus_on_a_mesh():
 
 
 @pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_check_runs_on_a_mesh(capsys):
     flags = "--tp 2 --dp 2 --speculative-num-steps 3 --max-running-requests 1 --chunked-prefill-size 32"
     draft = ["--speculative-draft", draft_path("eagle3-deepspec"), "--speculative-use-rejection-sampling"]

@@ -2,6 +2,7 @@
 
 import itertools
 import re
+from collections.abc import Callable
 
 import numpy as np
 
@@ -41,7 +42,11 @@ def _cut(checkpoint: Checkpoint, name: str, parts: dict[str, int], groups: int =
     rest, rows = checkpoint.shapes.get(name, ())[1:], np.arange(groups * sum(parts.values()))
     read = checkpoint.open(name, (len(rows), *rest))
     for part, own in zip(parts, np.split(rows.reshape(groups, -1), np.cumsum([*parts.values()]), 1), strict=False):
-        checkpoint.define(part, (own.size, *rest), lambda index, own=own: read((own.ravel()[index[0]], *index[1:])))
+        checkpoint.define(part, (own.size, *rest), _rows_of(read, own.ravel()))
+
+
+def _rows_of(read: Callable[..., np.ndarray], rows: np.ndarray) -> Read:
+    return lambda index: read((rows[index[0]], *index[1:]))
 
 
 def _cut_delta_net(checkpoint: Checkpoint, name: str, sizes: Recurrence) -> None:

@@ -111,7 +111,7 @@ class Linear(Sharded):
         outputs: Mapping[str, int],
         inputs: int,
         bias: bool = False,
-        splits: Sequence[Split] = (),
+        splits: Sequence[Split | None] = (),
         adapt: Callable[[list[Array]], list[Array]] = list,
     ) -> "Linear":
         """`splits` has one entry for each of `outputs`, or none. `adapt` changes the matrices, and the biases."""

@@ -110,7 +110,7 @@ class Split:
             own = sources[index[self.axis]]
             start, stop = min(int(own[0]), length - 1), min(int(own[-1]) + 1, length)
             part = read((*before, slice(start, stop)))[*before, : (own < length).sum()]
-            missing = [(0, (own >= length).sum() * (axis == self.axis)) for axis in range(len(shape))]
+            missing = [(0, int((own >= length).sum()) * (axis == self.axis)) for axis in range(len(shape))]
             return np.pad(part, missing) if own[-1] >= length else part
 
         return put((*shape[: self.axis], len(sources), *shape[self.axis + 1 :]), self.spec(shards), read_shard)

@@ -41,7 +41,7 @@ class TorchTensor:
             size = self.dtype.itemsize
             # This constructor checks the view against the buffer, which as_strided would not.
             whole = np.ndarray(self.shape, self.dtype, raw, self.offset * size, [s * size for s in self.strides])
-            return whole[(*index, ...)]
+            return np.asarray(whole[index])
         except (zipfile.BadZipFile, KeyError, TypeError, ValueError) as error:
             raise ConfigError(f"{self.path} is damaged at {self.member}: {error}") from error
 

@@ -127,7 +127,7 @@ class Checkpoint(Weights):
     def define(self, name: str, shape: Shape, read: Read) -> None:
         """Adds a tensor that is made from opened ones."""
         self.shapes[name], self._unread[name] = shape, (name, read)
-        self._bar.total += 1
+        self._bar.total = (self._bar.total or 0) + 1
 
     def wrap(self, name: str, change: Callable[..., Read]) -> None:
         stored, read = self._unread[name]

@@ -130,7 +130,7 @@ def designed(settings: TrainSettings, target_json: Mapping[str, Any], mask_token
         "tie_word_embeddings": False,
     }
     if target.rope.still and config.get("rope_parameters"):  # the drafter turns its whole head
-        config["rope_parameters"] = config["rope_parameters"] | {"partial_rotary_factor": 1}
+        config["rope_parameters"] = target_json["rope_parameters"] | {"partial_rotary_factor": 1}
     drafts, present = settings.drafts or _DRAFTS, {}
     ids = [tap - 1 for tap in settings.tap_list]  # both layouts count layers' outputs
     if any(tap >= target.layers for tap in settings.tap_list):
