@@ -65,7 +65,8 @@ def test_greedy_ids_match_transformers(name, shape, tmp_path):
             while tree.parents[path[0]]:
                 path.insert(0, int(tree.parents[path[0]]))
             tokens = np.pad([*text, *tree.tokens[path]], (0, 3 - len(path)))
-            logprobs = jax.nn.log_softmax(pair.target.logits(pair.target.read(tokens).streams[-1]))[len(text) - 1 :]
+            logits = pair.target.logits(pair.target.read(tokens).streams[-1])
+            logprobs = np.asarray(jax.nn.log_softmax(logits))[len(text) - 1 :]
             assert len(path) > 1 and min(accepted) >= 1
             assert tree.scores[path[-1]] == pytest.approx(
                 logprobs[np.arange(len(path)), tree.tokens[path]].sum(), abs=1e-3

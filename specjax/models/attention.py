@@ -141,7 +141,7 @@ class LatentAttention(Attention):
     def _rows(self, out: Float[Array, "B Q H D"], view: View) -> Float[Array, "T width"]:
         def local(own: LatentAttention, out: Array) -> Array:
             values = own._product("thc,hvc->thv", out[..., : own.latent.rank], slice(own.latent.still, None))
-            return values.astype(out.dtype).reshape(len(out), -1)
+            return values.reshape(len(out), -1)
 
         heads = spec(None, "heads", shards=self.out.shards)
         return on_shards(local, (specs_of(self), heads), heads)(self, view.pack(out))
@@ -149,7 +149,7 @@ class LatentAttention(Attention):
     def _product(self, subscripts: str, x: Float[Array, "T H _"], part: slice) -> Float[Array, "T H _"]:
         weight = self.expand.weight[...].reshape(x.shape[1], -1, self.latent.rank)[:, part]
         precision = "highest" if x.dtype == jnp.float32 else None
-        return jnp.einsum(subscripts, x, weight, precision=precision, preferred_element_type=jnp.float32)
+        return jnp.einsum(subscripts, x, weight, precision=precision)
 
     def _turn(self, x: Float[Array, "T H turning"], rope: Float[Array, "2 T half"]) -> Float[Array, "T H turning"]:
         cos, sin = rope[:, :, None]
