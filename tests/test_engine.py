@@ -387,7 +387,7 @@ NGRAM, DSPARK = {"speculative_algorithm": "ngram"}, {"speculative_draft_model_pa
         ({"pagesize": 4}, "did you mean page_size"),
         ({"speculative_num_steps": 3}, "need speculative_algorithm"),
         ({"speculative_algorithm": "EAGLE3"}, "needs speculative_draft_model_path"),
-        ({"speculative_algorithm": "NEXTN"}, "NEXTN is not supported"),
+        ({"speculative_algorithm": "NEXTN"}, "has no MTP layer"),
         (NGRAM | {"speculative_use_rejection_sampling": True}, "needs draft logits"),
         (DSPARK | {"speculative_use_rejection_sampling": True, "speculative_eagle_topk": 2}, "needs a chain"),
         (DSPARK | {"speculative_num_draft_tokens": 9}, "a chain of 7 drafts has 8 nodes"),

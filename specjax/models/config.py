@@ -136,7 +136,7 @@ def _parse(config: Mapping[str, Any]) -> ModelConfig:
     if config.get("model_type") in _HYBRIDS:  # Qwen3.5 wraps its text model, beside a vision encoder
         config = {**(config.get("text_config") or {}), **config}
     if (family := str(config.get("model_type")).removesuffix("_text")) not in FAMILIES:
-        raise ConfigError(f"model_type {family!r} is not supported ({', '.join(FAMILIES)} are)")
+        raise ConfigError(f"model_type {config.get('model_type')!r} is not supported ({', '.join(FAMILIES)} are)")
     config = FAMILIES[family] | dict(config)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ConfigError(f"hidden_act {config['hidden_act']!r} is not supported (silu is)")
