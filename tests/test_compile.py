@@ -119,7 +119,7 @@ def test_each_family_compiles(name, tmp_path):
     for row, tokens in zip(report["programs"], (2 * TILE, 4), strict=True):
         assert "tree_attention" in row["kernels"] and row["aliased_bytes"] >= report["state_bytes"]
         assert row["scratch_bytes"] < report["weight_bytes"] / 10, "no layer's experts are copied"
-        assert all(math.prod(sides(c)) <= tokens * 2 * FAMILIES[name]["hidden_size"] for c in row["collectives"])
+        assert not [c for c in row["collectives"] if math.prod(sides(c)) > tokens * 2 * FAMILIES[name]["hidden_size"]]
 
 
 @pytest.mark.slow

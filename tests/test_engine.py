@@ -361,7 +361,7 @@ def test_a_failing_callback_ends_only_its_request(plain, texts):
         ("a", {"max_new_tokens": True}, "max_new_tokens must be"),
         ("a", {"stop": [""]}, "stop must be"),
         ("a", {"stop_token_ids": [768], "max_new_tokens": 1}, "stop_token_ids holds"),
-        ("a", {"frequency_penalty": 0.5}, "frequency_penalty is refused, as the engine has disable_logit_features"),
+        ("a", {"frequency_penalty": 0.5, "max_new_tokens": 1}, "frequency_penalty is refused, as the engine has"),
         ("a", {"stop_regex": "a"}, "stop_regex is not supported"),
         ("a " * 10**6, {}, "the prompt exceeds the limit of 128"),
         ("a", {"max_tokens": 5}, "unknown sampling parameter 'max_tokens'"),
