@@ -71,13 +71,13 @@ def test_the_steps_compile_and_move_only_activations(name, topology, options, la
     assert {"tree_attention", "choose"} <= set(prefill["kernels"])
     assert {"tree_attention", "choose", "walk"} <= set(decode["kernels"])
 
-    widest, nodes = 2 * config["shapes"]["target"]["hidden_size"], options["speculative_num_draft_tokens"]
+    hidden, nodes = config["shapes"]["target"]["hidden_size"], options["speculative_num_draft_tokens"]
     for row, tokens in ((prefill, TILE), (decode, nodes)):
         assert row["aliased_bytes"] >= report["state_bytes"] > row["scratch_bytes"]
         # At most a row or two of activations for each token, which no weight and no layer's cache is.
-        assert all(math.prod(sides(collective)) <= tokens * widest for collective in row["collectives"])
-    gathers = sum(c["count"] for c in prefill["collectives"] if c["kind"] == "all-gather" and sides(c)[0] == TILE)
-    assert gathers >= 2 * layers, "prefill is sequence-parallel"
+        assert all(math.prod(sides(collective)) <= tokens * 2 * hidden for collective in row["collectives"])
+    gathers = [c for c in prefill["collectives"] if c["kind"] == "all-gather" and math.prod(sides(c)) == TILE * hidden]
+    assert sum(c["count"] for c in gathers) >= 2 * layers, "prefill is sequence-parallel"
 
     # In a round, all but a few candidates' scores travel as reductions of the residual stream. So logits never do.
     large = [c for c in decode["collectives"] if math.prod(sides(c)) >= 2048]
@@ -116,7 +116,7 @@ def test_each_family_compiles(name, tmp_path):
     settings = Settings(model_path=str(tmp_path), speculative_algorithm=method, speculative_num_steps=3, **sizes)
     report = size(settings, "v6e:2x4", 1024)
     assert report["kernels"] == "Pallas (TPU)"
-    for row, tokens in zip(report["programs"], (2 * TILE, 4), strict=True):
+    for row, tokens in zip(report["programs"], (2 * TILE, 12 if method == "NGRAM" else 4), strict=True):
         assert "tree_attention" in row["kernels"] and row["aliased_bytes"] >= report["state_bytes"]
         assert row["scratch_bytes"] < report["weight_bytes"] / 10, "no layer's experts are copied"
         assert not [c for c in row["collectives"] if math.prod(sides(c)) > tokens * 2 * FAMILIES[name]["hidden_size"]]

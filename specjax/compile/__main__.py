@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 os.environ["JAX_PLATFORMS"] = "cpu"  # before JAX is imported, or it would look for the TPU that libtpu suggests
+os.environ["JAX_ENABLE_COMPILATION_CACHE"] = "0"  # a program for an absent chip cannot be read back
 
 from specjax import cli
 from specjax.bench import report
