@@ -67,8 +67,14 @@ class Recurrence:
     lags: int  # earlier tokens that the convolution reads
 
     @property
+    def widths(self) -> dict[str, int]:
+        """Of the input projections, by their letters in a checkpoint."""
+        keys, values = self.key_heads * self.key_dim, self.heads * self.value_dim
+        return {"q": keys, "k": keys, "v": values, "z": values, "b": self.heads, "a": self.heads}
+
+    @property
     def channels(self) -> int:
-        return 2 * self.key_heads * self.key_dim + self.heads * self.value_dim
+        return sum(self.widths[x] for x in "qkv")
 
 
 @dataclass(frozen=True)

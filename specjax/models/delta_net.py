@@ -26,19 +26,15 @@ class DeltaNet(nnx.Module):
     def __init__(self, weights: Weights, name: str, sizes: Recurrence, hidden: int, eps: float):
         if sizes.key_heads % weights.shards:
             raise ConfigError(f"{weights.source}: tp_size {weights.shards} must divide {sizes.key_heads} key heads")
-        self.sizes, split = sizes, Split("heads")
-        keys, values = sizes.key_heads * sizes.key_dim, sizes.heads * sizes.value_dim
-        widths = {"q": keys, "k": keys, "v": values, "z": values}
-        self.qkvz = Linear.load(
-            weights, {f"{name}.in_proj_{x}": n for x, n in widths.items()}, hidden, False, [split] * 4
-        )
-        self.gates = Linear.load(
-            weights, {f"{name}.in_proj_{x}": sizes.heads for x in "ba"}, hidden, False, [split] * 2
+        self.sizes, widths, split = sizes, sizes.widths, Split("heads")
+        self.qkvz, self.gates = (
+            Linear.load(weights, {f"{name}.in_proj_{x}": widths[x] for x in parts}, hidden, False, [split] * len(parts))
+            for parts in ("qkvz", "ba")
         )
         self.taps = nnx.List([Table(weights, f"{name}.conv1d_{x}", split, widths[x], 1, sizes.lags + 1) for x in "qkv"])
         self.rates = nnx.List([nnx.Param(weights.take_exact(f"{name}.{x}", sizes.heads)) for x in ("A_log", "dt_bias")])
         self.norm = RMSNorm(weights, f"{name}.norm", sizes.value_dim, eps)
-        self.out = Linear.load(weights, {f"{name}.out_proj": hidden}, values, splits=[Split("heads", 1)])
+        self.out = Linear.load(weights, {f"{name}.out_proj": hidden}, widths["v"], splits=[Split("heads", 1)])
 
     def no_steps(self, batch: int, keys: int) -> Steps:
         sizes, dtype = self.sizes, self.norm.weight.dtype

@@ -50,8 +50,7 @@ def _rows_of(read: Callable[..., np.ndarray], rows: np.ndarray) -> Read:
 
 
 def _cut_delta_net(checkpoint: Checkpoint, name: str, sizes: Recurrence) -> None:
-    keys, values = sizes.key_heads * sizes.key_dim, sizes.heads * sizes.value_dim
-    widths = {"q": keys, "k": keys, "v": values, "z": values, "b": sizes.heads, "a": sizes.heads}
+    widths = sizes.widths
     _cut(checkpoint, f"{name}.conv1d.weight", {f"{name}.conv1d_{x}": widths[x] for x in "qkv"})
     # Qwen3-Next groups its rows by key head, and Qwen3.5 does not.
     fused = {"qkv": 1} if f"{name}.in_proj_z.weight" in checkpoint else dict.fromkeys(("qkvz", "ba"), sizes.key_heads)
