@@ -97,8 +97,12 @@ def load_pair(
         own = import_drafter(settings.speculative_drafter)
     # Everything small is read first, so that a mistake shows before gigabytes are downloaded.
     config = target_config(settings)
-    if mesh.size(mesh.TP) % settings.ep_size:
-        raise ConfigError(f"ep_size {settings.ep_size} must divide tp_size, which is {mesh.size(mesh.TP)}")
+    shards, ranks = mesh.size(mesh.TP), mesh.size(mesh.DP)
+    if (shards if settings.ep_size <= shards else shards * ranks) % settings.ep_size:
+        raise ConfigError(
+            f"ep_size {settings.ep_size} must divide tp_size ({shards}) or, if it is larger, "
+            f"tp_size times dp_size ({shards * ranks})"
+        )
     if draft and not settings.drafts_with_mtp:
         draft_folder = model_folder(draft, settings.speculative_draft_model_revision)
         draft_config = read_json(draft_folder / "config.json")
@@ -146,7 +150,9 @@ def load_pair(
 
 def _split_as_a_draft(settings: Settings, weights: Weights) -> None:
     weights.shards = settings.speculative_draft_tp_size or weights.shards
-    weights.expert_groups = min(settings.ep_size, weights.shards)
+    # Only MTP's experts may span the ranks. Another draft's passes follow its own rank's requests, and not in step.
+    spans = settings.drafts_with_mtp and settings.speculative_draft_tp_size != 1
+    weights.expert_groups = settings.ep_size if spans else math.gcd(settings.ep_size, weights.shards)
 
 
 def _load_mtp(settings: Settings, weights: Weights, target: Decoder) -> Mtp:

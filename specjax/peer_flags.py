@@ -18,9 +18,7 @@ class Rule(NamedTuple):
 CUDA_GRAPH = "--cuda-graph-"  # every flag that starts so counts as the first of them in the table
 RULES = (
     Rule("--speculative-config= --master-addr= --master-port= --enable-prefix-caching --no-enable-prefix-caching", ""),
-    Rule("--enable-expert-parallel", ""),
-    Rule("--attn-dp-size=", "--dp-size makes the whole model data-parallel", 1),
-    Rule("--enable-dp-attention", "--dp-size makes the whole model data-parallel"),
+    Rule("--enable-expert-parallel --enable-dp-attention --attn-dp-size=", ""),
     Rule("--kv-cache-dtype=", "the KV cache has the weights' dtype", "auto"),
     Rule("--quantization=", "weights are read as they are stored, and computed in --dtype"),
     Rule(

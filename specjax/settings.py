@@ -100,8 +100,9 @@ class Settings(Checked):
     )
     cp_size: int = setting(1, "devices that share each request's pages (default: 1)", "--context-parallel-size")
     ep_size: int = setting(
-        1, "groups of the tp_size devices that share out the experts (default: 1)", "--ep", "--expert-parallel-size"
-    )
+        1, "groups of devices that share out the experts; above tp_size they span the ranks (default: 1)",
+        "--ep", "--expert-parallel-size",
+    )  # fmt: skip
     nnodes: int = setting(1, "hosts in the mesh (default: 1)")
     node_rank: int = setting(0, "this host's number; host 0 serves (default: 0)", low=0)
     dist_init_addr: str | None = setting(None, "HOST:PORT, where host 0 waits for the others")

@@ -1,4 +1,4 @@
-"""Turns the flags of vLLM that are more than another name into settings."""
+"""Turns the flags of vLLM, and SGLang's for data-parallel attention, that are more than another name into settings."""
 
 import json
 import logging
@@ -44,10 +44,29 @@ def translate(stored: dict[str, Any], given: dict[str, Any]) -> dict[str, Any]:
         given = given | master
     values = _with_settings({flag: value for flag, value in stored.items() if flag not in given})
     values |= _with_settings(given)
-    shards, by_expert = values.get("tp_size", 1), values.get("--enable-expert-parallel")
-    if by_expert and (values.setdefault("ep_size", shards) != shards or values.get("dp_size", 1) != 1):
-        raise ConfigError("--enable-expert-parallel makes ep_size equal tp_size and needs dp_size to be 1")
+    values |= _attention_ranks(values)
+    devices = values.get("tp_size", 1) * values.get("dp_size", 1)
+    if values.get("--enable-expert-parallel") and values.setdefault("ep_size", devices) != devices:
+        raise ConfigError("--enable-expert-parallel makes ep_size equal tp_size times dp_size")
     return values
+
+
+def _attention_ranks(values: dict[str, Any]) -> dict[str, Any]:
+    """With these flags, SGLang's tp_size, batch and prefill chunk count for all ranks together. Ours are a rank's."""
+    flag, ranks = "--enable-dp-attention", values.get("dp_size", 1)
+    if (named := str(values.get("--attn-dp-size", 1))) != "1":
+        if not named.isdecimal() or not int(named) or ranks not in (1, int(named)):
+            raise ConfigError("--attn-dp-size must be a positive integer, and dp_size 1 or the same")
+        flag, ranks = "--attn-dp-size", int(named)
+    elif not values.get(flag) or ranks == 1:
+        return {}
+    devices = values.get("tp_size", 1)
+    if devices % ranks:
+        raise ConfigError(f"with {flag}, tp_size counts all devices, and must be a multiple of the {ranks} ranks")
+    if (groups := values.get("ep_size", devices)) <= devices // ranks:
+        raise ConfigError(f"with {flag}, ep_size must be above the {devices // ranks} devices of a rank, or left out")
+    totals = [name for name in ("tp_size", "max_running_requests", "chunked_prefill_size") if name in values]
+    return {name: max(values[name] // ranks, 1) for name in totals} | {"dp_size": ranks, "ep_size": groups}
 
 
 def _with_settings(values: dict[str, Any]) -> dict[str, Any]:

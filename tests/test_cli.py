@@ -136,7 +136,9 @@ def test_flags_that_only_warn(flags, caplog):
 @pytest.mark.parametrize(
     ("line", "message"),
     [
-        ("--attn-dp-size 2", "--attn-dp-size is supported only as 1"),
+        ("--attn-dp-size 2", "with --attn-dp-size, --tp-size counts all devices"),
+        ("--attn-dp-size two", "--attn-dp-size must be a positive integer"),
+        ("--enable-dp-attention --tp 8 --dp 2 --ep 4", "--ep-size must be above the 4 devices of a rank"),
         ("--enable-expert-parallel --tp 4 --ep 2", "makes --ep-size equal --tp-size"),
         ("--speculative-algo MEDUSA", "--speculative-algorithm MEDUSA is not supported"),
         ("--tool-call-parser mistral", "--tool-call-parser mistral is not supported; choose from"),
@@ -279,6 +281,18 @@ def test_the_engine_imports_without_the_servers_packages():
     code = "from specjax import *; import specjax.cli; print(Engine.__name__)"
     done = python_without(["fastapi", "pydantic", "starlette", "uvicorn"], code)
     assert done.stdout == "Engine\n", done.stderr
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "-tp 2 -dp 4 --enable-expert-parallel --max-num-seqs 16",
+        "--tp 8 --dp 4 --enable-dp-attention --max-running-requests 64",
+        "--tp 8 --attn-dp-size 4 --ep 8 --max-running-requests 64",
+    ],
+)
+def test_launch_lines_for_data_parallel_attention(line):
+    assert parse(f"m {line}") == parse("m --tp 2 --dp 4 --ep 8 --max-running-requests 16")
 
 
 def test_launch_lines_for_experts_and_mtp():

@@ -8,6 +8,7 @@ import pytest
 import specjax
 from specjax import ConfigError, make_mesh
 from specjax.models.grouped import through_experts
+from specjax.models.weights import Checkpoint
 from tests import direct
 from tests.checkpoints import (
     BASE,
@@ -47,14 +48,40 @@ def test_grouped_products(tokens, backend):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, groups", [exhaustive("qwen3-moe", 1), exhaustive("deepseek-v3", 4), ("gpt-oss", 2)])
-def test_split_experts_give_the_same_logits(name, groups, tmp_path):
+@pytest.mark.parametrize(
+    "name, groups, ranks",
+    [
+        exhaustive("qwen3-moe", 1, 1),
+        exhaustive("deepseek-v3", 4, 1),
+        ("gpt-oss", 2, 1),
+        exhaustive("gpt-oss", 2, 4),
+        exhaustive("qwen3-next", 4, 2),
+    ],
+)
+def test_split_experts_give_the_same_logits(name, groups, ranks, tmp_path):
     folder = save_model(tmp_path, **FAMILIES[name])
-    with jax.set_mesh(make_mesh(tp=4)):
+    with jax.set_mesh(make_mesh(dp=ranks, tp=4 // ranks)):
         target, split = logits_of(folder, ep_size=groups)
     np.testing.assert_allclose(split, logits_of(folder)[1], atol=1e-4)
     down, mixture = target.stack.blocks[-1].mlp.routed.weights[1][...], target.config.mixture
     assert down.addressable_shards[0].data.shape == (mixture.count // groups, mixture.width * groups // 4, HIDDEN)
+
+
+def test_a_device_reads_only_its_own_experts(tmp_path):
+    checkpoint = Checkpoint(save_model(tmp_path, **FAMILIES["qwen3-moe"]), "float32", "reference", None, False)
+    checkpoint.expert_groups, reads = 2, []
+    names = [f"layers.0.mlp.experts.{i}.up_proj.weight" for i in range(8)]
+    for i, name in enumerate(names):
+        checkpoint.wrap(name, lambda read, i=i: lambda index: reads.append((i, index[0].start)) or read(index))
+    with jax.set_mesh(make_mesh(dp=4)):
+        checkpoint.take_stack("layers.0.mlp.experts.*.up_proj.weight", (20, HIDDEN), 0, 8)
+    assert sorted(reads) == [(i, half) for i in range(8) for half in (0, 10)]
+
+
+@pytest.mark.parametrize("axes, groups", [({"dp": 2}, 4), ({"dp": 4}, 3), ({"tp": 4}, 3)])
+def test_groups_that_do_not_divide_the_devices_are_refused(axes, groups, tmp_path):
+    with jax.set_mesh(make_mesh(**axes)), pytest.raises(ConfigError, match=f"ep_size {groups} must divide tp_size"):
+        specjax.load(save_model(tmp_path, **FAMILIES["qwen3-moe"]), ep_size=groups)
 
 
 @pytest.mark.parametrize("shards", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.exhaustive])])

@@ -6,9 +6,11 @@ from pathlib import Path
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file
 
 import specjax
 from specjax import ConfigError, Engine, Shape, Tree
+from specjax.models.experts import Routed
 from specjax.training.forward import read
 from specjax.training.rows import Rows
 from tests import direct
@@ -199,6 +201,44 @@ def test_the_engine_serves_a_tree_on_a_mesh(name, tmp_path):
     for reply in replies:
         assert reply["output_ids"] == REFERENCE[f"{name}/ids"].tolist()
         assert reply["meta_info"]["spec_verify_ct"] == replies[0]["meta_info"]["spec_verify_ct"] < 36
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, compared", [("deepseek-v3", False), exhaustive("deepseek-v3", True), exhaustive("qwen3-moe", True)]
+)
+def test_ranks_share_the_experts_and_nothing_else(name, compared, tmp_path):
+    """One rank is idle, then its request holds NaN, and then it prefills while the other decodes."""
+    if name == "qwen3-moe":  # this draft reads in loops, whose turns differ from rank to rank
+        draft = {"speculative_draft_model_path": save_model(tmp_path / "draft", **FAMILIES[name])}
+        save_model(tmp_path, **FAMILIES[name])
+    else:
+        with_a_fitted_head(name, tmp_path)
+        draft = {"speculative_algorithm": "NEXTN"}
+    wanted, tensors = REFERENCE[f"{name}/ids"].tolist(), load_file(tmp_path / "model.safetensors")
+    poison = max(set(range(VOCAB)) - {*PROMPT, *wanted})
+    tensors["model.embed_tokens.weight"][poison], tensors["lm_head.weight"][poison] = np.nan, 0
+    save(with_tokenizer(tmp_path), CONFIGS[name], tensors)
+
+    def run(**mesh):
+        sizes = {"max_running_requests": 1, "chunked_prefill_size": 16, "page_size": 8}
+        sizes |= {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
+        with Engine(tmp_path, dtype="float32", disable_logit_features=True, **draft, **sizes, **mesh) as engine:
+            replies, failed = [engine.generate(PROMPT, GREEDY)], []
+            engine.submit([engine.prepare([poison, *PROMPT * 9], GREEDY)], lambda _, part: failed.append(part))
+            replies += [engine.generate(PROMPT, GREEDY), *engine.generate([PROMPT, PROMPT + wanted[:30]], GREEDY)]
+            assert "NaN" in failed[0]["meta_info"]["finish_reason"]["message"]
+            parts = jax.tree.leaves(engine.pair, is_leaf=lambda part: isinstance(part, Routed))
+        shares = [len(x.weights[0][...].addressable_shards[0].data) for x in parts if isinstance(x, Routed)]
+        return [(reply["output_ids"], reply["meta_info"]["spec_verify_ct"]) for reply in replies], shares
+
+    results, shares = run(tp_size=2, dp_size=2, ep_size=4)
+    alone, beside_nan, beside_prefill, longer = results
+    assert alone == beside_nan == beside_prefill and alone[0] == wanted and alone[1] < 36
+    assert longer[0][:10] == wanted[30:]
+    count = CONFIGS[name].get("num_experts") or CONFIGS[name]["n_routed_experts"]
+    assert shares == ([count // 4] * 2 + [count // 2] * 2 if name == "qwen3-moe" else [count // 4] * 2)
+    assert not compared or run()[0] == results
 
 
 @pytest.mark.slow

@@ -35,7 +35,7 @@ def size(settings: Settings, name: str, context: int) -> dict[str, Any]:
         if free.used >= free.total:
             raise ConfigError(
                 f"the weights take {free.used / GIB:.1f} GiB on each device, which has {free.total / GIB:.1f}: "
-                "raise tp_size, or choose a larger chip"
+                f"raise tp_size{' or ep_size' * bool(pair.target.config.mixture)}, or choose a larger chip"
             )
         plan = make_plan(settings, pair, devices[0], free)
         lowered, context = _lower(pair, plan, mesh), min(context, plan.pool.context_length)
@@ -81,10 +81,10 @@ def _abstract_pair(settings: Settings, mesh: Mesh) -> Pair:
 def _lower(pair: Pair, plan: Plan, mesh: Mesh) -> dict[Program | int, Any]:
     weights, state = jax.tree.leaves(pair), spmd.sketch_state(pair, plan.pool)
     leaves = spmd.initial_state(pair, plan.pool, mesh).eval_shape(weights)
-    every = jobs(plan, (traces.sketch(pair), state))
+    every = jobs(plan, sketches := (traces.sketch(pair), state))
     keys: list[Program | int] = [plan.prefills[-1], plan.options(1)[0], plan.options(plan.pool.slots)[0]]
     keys += plan.options(plan.pool.slots, steered=True)[:1] if plan.steered else []
-    return {key: spmd.program(every[key][0], state, mesh).lower(weights, leaves, *every[key][1]) for key in keys}
+    return {key: spmd.program(every[key][0], sketches, mesh).lower(weights, leaves, *every[key][1]) for key in keys}
 
 
 def _compile(lowered: Any) -> Any:

@@ -55,7 +55,7 @@ class Device:
 
         def start(step: Callable[..., Any], args: tuple) -> Callable[[], Any]:
             if not self._mesh.empty:
-                return spmd.program(step, self.sketch[1], self._mesh).lower(*args).compile
+                return spmd.program(step, self.sketch, self._mesh).lower(*args).compile
             if not folder or not self._description or not getattr(step, "storable", True):
                 return lower(step, args).compile
             trace = traces.Trace(step, args, f"{self._description} {step}", folder)

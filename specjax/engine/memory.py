@@ -59,6 +59,9 @@ def pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int, 
     split_logits = settings.disable_logit_features and not settings.speculative_use_rejection_sampling
     logits = nodes * config.vocab_size // (settings.tp_size if split_logits else 1)
     scratch = 4 * (logits * 3 + chunk * config.mlp_size * 4 // settings.tp_size) + 2**31
+    if config.mixture and settings.ep_size > settings.tp_size:  # a row for each choice of each rank's tokens
+        rows = settings.dp_size * max(chunk, nodes) * config.mixture.per_token
+        scratch += 4 * rows * (config.hidden_size + 2 * config.mixture.width)
     limit = memory.total * fraction if fraction else memory.total - (scratch // 4 if memory.host else scratch)
     fit = max(math.floor((limit - memory.used - one) / page_bytes) + 1, 0)
     if jax.process_count() > 1:  # every host must compile the same shapes

@@ -11,6 +11,7 @@ from jaxtyping import Array
 from kernels_pallas.mesh import DP
 from specjax.engine.traces import sketch
 from specjax.models.cache import KVCache, Pool
+from specjax.models.linear import weight_specs
 from specjax.models.sharding import per_rank
 from specjax.step.state import Pair, State, init_state
 
@@ -31,6 +32,11 @@ def state_shardings(state: State, mesh: Mesh) -> list[NamedSharding]:
     return [NamedSharding(mesh, PartitionSpec(DP, *spec[1:])) for spec in state_specs(state)]
 
 
+def _among_ranks(pair: Pair) -> list[PartitionSpec]:
+    """Every rank has every weight, unless the experts are shared out among them."""
+    return [_OWN if spec and DP in jax.tree.leaves(spec[0]) else _SHARED for spec in weight_specs(pair)]
+
+
 def on_mesh(weights: list[Array], mesh: Mesh) -> list[Array]:
     """Replicates those weights that were made apart from the mesh, as a drafter of the user's own may be."""
     everywhere = NamedSharding(mesh, _SHARED)
@@ -46,11 +52,13 @@ def initial_state(pair: Pair, pool: Pool, mesh: Mesh) -> Any:
         state = init_state(jax.tree.unflatten(jax.tree.structure(pair), weights), pool)
         return [jnp.atleast_1d(leaf) for leaf in jax.tree.leaves(state)]
 
-    return jax.jit(per_rank(init, _SHARED, _OWN), out_shardings=state_shardings(sketch_state(pair, pool), mesh))
+    shardings = state_shardings(sketch_state(pair, pool), mesh)
+    return jax.jit(per_rank(init, (_among_ranks(pair),), _OWN), out_shardings=shardings)
 
 
-def program(step: Callable[..., Any], state: State, mesh: Mesh) -> Any:
+def program(step: Callable[..., Any], sketches: tuple[Pair, State], mesh: Mesh) -> Any:
     """`step`, jitted. Every host gives it all ranks' rows, and gets all ranks' results."""
+    specs, state = (_among_ranks(sketches[0]), _OWN, _OWN), sketches[1]
 
     def one_rank(weights: list[Array], leaves: list[Array], inputs: tuple[Array, ...]) -> tuple[list[Array], Any]:
         leaves = [leaf.reshape(own.shape) for leaf, own in zip(leaves, jax.tree.leaves(state), strict=True)]
@@ -59,6 +67,6 @@ def program(step: Callable[..., Any], state: State, mesh: Mesh) -> Any:
 
     def run(weights: list[Array], leaves: list[Array], *inputs: Array) -> tuple[list[Array], Any]:
         inputs = jax.lax.with_sharding_constraint(inputs, _SHARED)
-        return per_rank(one_rank, (_SHARED, _OWN, _OWN), _OWN)(weights, leaves, inputs)
+        return per_rank(one_rank, specs, _OWN)(weights, leaves, inputs)
 
     return jax.jit(run, donate_argnums=1, out_shardings=(state_shardings(state, mesh), NamedSharding(mesh, _SHARED)))

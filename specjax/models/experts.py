@@ -11,50 +11,71 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.linear import linear
-from kernels_pallas.mesh import TP, on_shards
+from kernels_pallas.mesh import DP, TP, on_shards
 from specjax.errors import ConfigError
 from specjax.models.config import Mixture, ModelConfig
 from specjax.models.grouped import through_experts
 from specjax.models.linear import MLP, Linear, RMSNorm, Sharded, specs_of
-from specjax.models.sharding import EXPERTS, constrain, spec
+from specjax.models.sharding import constrain, spec
 from specjax.models.weights import Weights
 
 
 @functools.partial(jax.jit, static_argnums=0)
-def _join(shards: int, *stacks: Float[Array, "E _ *inputs"]) -> Float[Array, "E *inputs outputs"]:
-    return constrain(jnp.concatenate(stacks, 1).swapaxes(1, -1), EXPERTS.spec(shards))
+def _join(where: PartitionSpec, *stacks: Float[Array, "E _ *inputs"]) -> Float[Array, "E *inputs outputs"]:
+    return constrain(jnp.concatenate(stacks, 1).swapaxes(1, -1), where)
 
 
 class Routed(Sharded):
-    """The experts' weights. The devices form `groups`, which share out the experts, and within one split each MLP."""
+    """The experts' weights. The devices form `groups`, which share out the experts, and within one split each MLP.
+
+    Those are the devices of one data-parallel rank, or of all `ranks`.
+    """
 
     def __init__(self, weights: Weights, name: str, mixture: Mixture, hidden: int):
         self.shards, self.backend = weights.shards, weights.backend
-        self.groups, self.pieces = weights.expert_groups, weights.shards // weights.expert_groups
+        self.groups, self.pieces, self.split = weights.expert_groups, weights.expert_pieces, weights.experts
         if mixture.count % self.groups or mixture.width % self.pieces:
             raise ConfigError(
-                f"{weights.source}: ep_size {self.groups} must divide the {mixture.count} experts, and tp_size "
-                f"{self.shards} over it their width of {mixture.width}"
+                f"{weights.source}: ep_size {self.groups} must divide the {mixture.count} experts, and the "
+                f"{self.pieces} devices of a group their width of {mixture.width}"
             )
         self.limit, stack = mixture.limit, functools.partial(weights.take_stack, count=mixture.count)
         first = [f"{name}.*.gate_proj", f"{name}.*.up_proj"]
-        gate_up = _join(self.shards, *(stack(f"{part}.weight", (mixture.width, hidden), 0) for part in first))
-        down = _join(self.shards, stack(f"{name}.*.down_proj.weight", (hidden, mixture.width), 1))
+        join = functools.partial(_join, self.split.spec(self.shards))
+        gate_up = join(*(stack(f"{part}.weight", (mixture.width, hidden), 0) for part in first))
+        down = join(stack(f"{name}.*.down_proj.weight", (hidden, mixture.width), 1))
         self.weights, self.biases = nnx.List([nnx.Param(gate_up), nnx.Param(down)]), nnx.List[Any]()
         if self.limit:
-            self.biases.append(nnx.Param(_join(self.shards, *(stack(f"{x}.bias", (mixture.width,), 0) for x in first))))
+            self.biases.append(nnx.Param(join(*(stack(f"{x}.bias", (mixture.width,), 0) for x in first))))
             # Every device that holds a part of the expert adds its share of this one.
             self.biases.append(nnx.Param(stack(f"{name}.*.down_proj.bias", (hidden,), 1) / self.pieces))
 
-    def specs(self) -> Any:
-        return jax.tree.map(lambda _: EXPERTS.spec(self.shards), self)
+    @property
+    def ranks(self) -> int:
+        return self.split.ranks
 
-    def __call__(self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"]) -> Float[Array, "T K hidden"]:
-        """One device's part of the results."""
+    def specs(self) -> Any:
+        return jax.tree.map(lambda _: self.split.spec(self.shards), self)
+
+    def __call__(
+        self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"], shares: Float[Array, "T K"]
+    ) -> Float[Array, "T hidden"]:
+        """What is left to sum over a rank's devices. If the experts span ranks, all must get here together."""
+        if self.ranks == 1:
+            return self._own_part(x, choices, shares)
+        # No expert has a capacity, so a rank's padding or NaN costs the others nothing but time.
+        everyone = lax.all_gather((x, choices, shares), DP, tiled=True)
+        return lax.psum_scatter(self._own_part(*everyone), DP, tiled=True)
+
+    def _own_part(
+        self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"], shares: Float[Array, "T K"]
+    ) -> Float[Array, "T hidden"]:
         weights, biases = (tuple(part[...] for part in both) for both in (self.weights, self.biases))
         if self.groups > 1:
-            choices -= lax.axis_index(TP) // self.pieces * len(weights[0])
-        return through_experts(x, choices, weights, biases or None, self._activate, self.backend)
+            device = lax.axis_index((DP,) * (self.ranks > 1) + (TP,) * (self.shards > 1))
+            choices -= device // self.pieces * len(weights[0])
+        results = through_experts(x, choices, weights, biases or None, self._activate, self.backend)
+        return (results * shares[..., None]).sum(1).astype(x.dtype)
 
     def _activate(self, gate: Float[Array, "*T inner"], up: Float[Array, "*T inner"]) -> Float[Array, "*T inner"]:
         if not self.limit:
@@ -94,13 +115,12 @@ class Experts(nnx.Module):
         return choices, mixture.scale * shares / (shares.sum(1, keepdims=True) + 1e-20 if mixture.normalise else 1)
 
     def __call__(self, x: Float[Array, "T hidden"], norm: RMSNorm, spread: bool = False) -> Float[Array, "T hidden"]:
-        """x plus the mixture of its norm. Every device has every token, so one sum over them is all that travels."""
+        """x plus the mixture of its norm. Every device of a rank has all its tokens, so one sum joins their parts."""
         shards = self.routed.shards
 
         def local(own: Experts, x: Array, norm: RMSNorm) -> Array:
             normed = lax.all_gather(norm(x), TP, tiled=True) if spread else norm(x)
-            choices, shares = own.route(normed)
-            y = (own.routed(normed, choices) * shares[..., None]).sum(1).astype(x.dtype)
+            y = own.routed(normed, *own.route(normed))
             if own.shared is not None:
                 inner = linear(normed, **own.shared.gate_up.operands(None), gated=True)
                 if own.shared_gate is not None:

@@ -90,9 +90,14 @@ class Split:
     axis: int = 0
     unit: int = 1
     repeat: bool = False  # with fewer units than shards, give each to several shards
+    ranks: int = 1  # data-parallel ranks that share the axis out first, evenly
 
     def spec(self, shards: int) -> PartitionSpec:
-        return spec(*[None] * self.axis, self.name, shards=shards)
+        *before, own = spec(*[None] * self.axis, self.name, shards=shards)
+        if self.ranks > 1 and jax.sharding.get_abstract_mesh().shape.get(DP) != self.ranks:
+            raise ConfigError(f"these weights span {self.ranks} ranks: use them under the mesh they were loaded under")
+        outside_a_rank = self.ranks > 1 and mesh.size(DP) > 1
+        return PartitionSpec(*before, (DP, *filter(None, [own])) if outside_a_rank else own)
 
     def sources(self, length: int, shards: int) -> np.ndarray:
         """The stored index at each place of the split axis. Those past `length` stand for zeros."""
@@ -117,7 +122,7 @@ class Split:
 
     def apply(self, whole: Array, shards: int) -> Array:
         """Splits a tensor that is on the device already."""
-        if shards == 1:
+        if shards * self.ranks == 1:
             return whole
         sources = self.sources(whole.shape[self.axis], shards)
         if len(sources) > whole.shape[self.axis]:
@@ -125,7 +130,7 @@ class Split:
         return constrain(whole, self.spec(shards))
 
 
-VOCAB, FEATURES, EXPERTS = Split("vocab"), Split("features", axis=1), Split("experts")
+VOCAB, FEATURES = Split("vocab"), Split("features", axis=1)
 
 
 def per_rank(function: Callable[..., Any], in_specs: Any, out_specs: Any) -> Callable[..., Any]:

@@ -16,7 +16,7 @@ from kernels_pallas import mesh
 from kernels_pallas.backend import Backend
 from specjax.errors import ConfigError
 from specjax.models.hub import weight_files
-from specjax.models.sharding import EXPERTS, Split, put
+from specjax.models.sharding import Split, put
 from specjax.models.stored import Read, Shape, tensors
 
 
@@ -28,11 +28,20 @@ class Weights:
     ) -> None:
         self.backend = backend  # for the products of the layers that are built from these
         self.shards = mesh.size(mesh.TP)  # of those layers; 1 keeps them whole on every device
-        self.expert_groups = 1  # of those shards, among which the experts are shared out
+        self.expert_groups = 1  # of devices, which share out the experts: more than `shards` span all ranks
         self.source, self.shapes, self.dtype = source, dict(shapes), jnp.dtype(dtype)
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
+
+    @property
+    def experts(self) -> Split:
+        return Split("experts", ranks=mesh.size(mesh.DP) if self.expert_groups > self.shards else 1)
+
+    @property
+    def expert_pieces(self) -> int:
+        """The devices of a group, which split each of its experts."""
+        return self.experts.ranks * self.shards // self.expert_groups
 
     def take(self, name: str, *shape: int) -> Array:
         """The tensor, on the device. Floats are converted to `dtype`, and integers to int32."""
@@ -48,10 +57,10 @@ class Weights:
 
     def take_stack(self, pattern: str, shape: Shape, axis: int, count: int) -> Array:
         """The tensors with a number in place of `*`: each device's experts, and its part of any `axis` of them."""
-        return self.take_split(pattern, EXPERTS, *self._stacked(count, axis, shape))
+        return self.take_split(pattern, self.experts, *self._stacked(count, axis, shape))
 
     def _stacked(self, count: int, axis: int, shape: Shape) -> Shape:
-        pieces = self.shards // self.expert_groups
+        pieces = self.expert_pieces
         return (count * pieces, *(side // pieces if i == axis else side for i, side in enumerate(shape)))
 
     def skip(self, *names: str) -> None:
@@ -96,12 +105,12 @@ class Checkpoint(Weights):
         stacked, own = self._stacked(count, axis, shape), count // self.expert_groups
 
         def read_shard(index: tuple[slice, ...]) -> np.ndarray:
-            group, piece = divmod((index[0].start or 0) // own, self.shards // self.expert_groups)
+            group, piece = divmod((index[0].start or 0) // own, self.expert_pieces)
             sides = enumerate(stacked[1:])
             part = tuple(slice(piece * side, (piece + 1) * side) if i == axis else slice(None) for i, side in sides)
             return np.stack([read(part) for read in reads[group * own : (group + 1) * own]])
 
-        return put(stacked, EXPERTS.spec(self.shards), read_shard).block_until_ready()
+        return put(stacked, self.experts.spec(self.shards), read_shard).block_until_ready()
 
     def open(self, name: str, shape: Shape, dtype: DTypeLike = np.float32) -> Read:
         """Takes a tensor, to be read later."""
@@ -162,7 +171,7 @@ class RandomWeights(Weights):
 
     def take_split(self, name: str, split: Split | None, *shape: int) -> Array:
         seed = np.uint32(zlib.crc32(f"{self.source}/{name}".encode()))
-        return _draw(seed, shape, self.dtype, split if self.shards > 1 else None, self.shards)
+        return _draw(seed, shape, self.dtype, split if split and self.shards * split.ranks > 1 else None, self.shards)
 
 
 @functools.partial(jax.jit, static_argnums=(1, 2, 3, 4))
