@@ -53,6 +53,14 @@ def kernel(body: Callable[..., None], *, approx_math: bool, **options: Any) -> C
     return lambda *operands: launch(*jax.tree.map(lax.optimization_barrier, operands))
 
 
+def operand_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
+    """Shared memory that is `SPAN` wide, as two views: one for copies to land in, and one for wgmma to read.
+
+    Their bytes are the same. Copies take the plain view, as a tiled copy needs a multiple of 8 rows in its source.
+    """
+    return plgpu.RefUnion(*(plgpu.SMEM(shape, dtype, transforms=WGMMA_OPERAND[first:]) for first in (1, 0)))
+
+
 def _emit(instruction: str) -> None:
     plgpu.inline_mgpu()(lambda _: utils.inline_ptx(instruction, convergent=True))()
 

@@ -23,15 +23,9 @@ def padded_head_dim(backend: Backend, head_dim: int, kv_heads: int) -> int:
     return _implementation(backend).padded_head_dim(head_dim, kv_heads)
 
 
-def unsupported(
-    backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int, partial: bool = False, planes: int = 2
-) -> str | None:
+def unsupported(backend: Backend, *, dtype: DTypeLike, head_dim: int, page_size: int, planes: int = 2) -> str | None:
     """Why the backend cannot run such a cache, or None if it can."""
-    if partial and backend == "gpu":
-        return "the GPU kernel gives no partial results, which attention sinks and a split context need"
-    if planes == 1 and backend == "gpu":
-        return "the GPU kernel reads no latent cache"
-    return _implementation(backend).unsupported(jnp.dtype(dtype), head_dim, page_size)
+    return _implementation(backend).unsupported(jnp.dtype(dtype), head_dim, page_size, planes)
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "backend", "partial"))
@@ -56,7 +50,7 @@ def tree_attention(
     where `mask[b, i, j]`. A sliding window is a start above 0; a tree, a causal tile and a bidirectional
     block are masks. Starts are never negative. A query that sees nothing gets zeros.
 
-    The cache is only read. If it has one plane, its keys are also its values. Whatever lies at or past
+    The cache is only read. If it has one plane, keys are also values, and `v` is not read. Whatever lies at or past
     `lengths[b]` may hold NaN, and table entries past it may be any valid page.
     Scores and sums are float32. The work follows the live context, not the table's width.
 
@@ -70,13 +64,13 @@ def tree_attention(
     if not q.dtype == k.dtype == v.dtype == cache.dtype:
         raise ValueError(f"q, k, v and the cache differ in dtype: {[x.dtype.name for x in (q, k, v, cache)]}")
     _, planes, _, size, _ = cache.shape
-    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=size, partial=partial, planes=planes):
+    if reason := unsupported(backend, dtype=q.dtype, head_dim=head_dim, page_size=size, planes=planes):
         raise ValueError(f"the {backend} tree attention cannot run: {reason}")
     padded = padded_head_dim(backend, head_dim, kv_heads)
     if cache.shape[-1] != kv_heads * padded:
         raise ValueError(f"cache rows hold {cache.shape[-1]} values, not {kv_heads} heads of {padded}")
 
-    q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padded - head_dim)]) for x in (q, k, v))
+    q, k, v = (jnp.pad(x, [(0, 0)] * 3 + [(0, padded - head_dim)]) for x in (q, k, v if planes == 2 else k))
     attend = _implementation(backend).attend
     if backend == "tpu_interpret":
         attend = functools.partial(attend, interpret=True)

@@ -3,6 +3,7 @@
 A tile is 64 rows, each one query head of one query, that share a key/value head. A block of one warpgroup
 holds the tile's queries and streams keys and values past them, 64 at a time: first the scratch
 keys, then the live pages. With few tiles, a cluster of blocks shares each context and merges its results.
+A latent is too wide for one block's registers, so several blocks score it, and each sums a part of it.
 """
 
 import functools
@@ -23,7 +24,8 @@ from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
 
 KEYS = 64  # taken at a time
 _WORD = 32  # keys in one word of a mask
-_MAX_HEAD_DIM = 256  # the buffers of a larger head do not fit in shared memory
+_MAX_HEAD_DIM = {2: 256, 1: 576}  # by planes: the buffers of a larger head do not fit in shared memory
+_MAX_SUMS = 4  # spans of a result that a block's registers hold
 _LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
 
 
@@ -33,10 +35,10 @@ class Tuning:
     stages: int  # batches of keys in shared memory or on their way there
 
 
-def tuning_for(tiles: int, rows: int) -> Tuning:
+def tuning_for(tiles: int, rows: int, wide: bool = False) -> Tuning:
     """Splits contexts until the blocks fill the card. `rows` is the number in use in a tile."""
     # Merging many rows in many large clusters costs more than the split saves.
-    largest = 16 if rows <= 16 else 8 if tiles <= 8 else 4 if tiles <= 16 else 2
+    largest = 8 if wide else 16 if rows <= 16 else 8 if tiles <= 8 else 4 if tiles <= 16 else 2
     return Tuning(splits=min(largest, 2 ** int(math.log2(max(lanes.SMS / tiles, 1)))), stages=2)
 
 
@@ -44,11 +46,11 @@ def padded_head_dim(head_dim: int, kv_heads: int) -> int:
     return pl.cdiv(head_dim, SPAN) * SPAN
 
 
-def unsupported(dtype: np.dtype, head_dim: int, page_size: int) -> str | None:
+def unsupported(dtype: np.dtype, head_dim: int, page_size: int, planes: int) -> str | None:
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the dtype must be bfloat16 or float16, not {dtype.name}"
-    if head_dim > _MAX_HEAD_DIM:
-        return f"the head size must be at most {_MAX_HEAD_DIM}, not {head_dim}"
+    if head_dim > _MAX_HEAD_DIM[planes]:
+        return f"the head size must be at most {_MAX_HEAD_DIM[planes]}, not {head_dim}"
     if page_size not in (16, 32) and page_size % KEYS:
         return f"the page size must be 16, 32 or a multiple of {KEYS}, not {page_size}"
     return None
@@ -58,7 +60,7 @@ class _Inputs(NamedTuple):
     q: Ref  # [B, Q, H, D]
     k: Ref  # [B, M, G * D]
     v: Ref
-    cache: Ref  # [L * 2 * pages * P, G * D]
+    cache: Ref  # [L * planes * pages * P, G * D]
     mask: Ref  # [B, Q, words]
     page_table: Ref
     starts: Ref
@@ -66,10 +68,17 @@ class _Inputs(NamedTuple):
     layer: Ref
 
 
+class _Sizes(NamedTuple):
+    pages: int
+    page_size: int
+    parts: int  # of a head's result, each summed by blocks of its own
+    log2_scale: float
+
+
 class _Softmax(NamedTuple):
     peak: Float[Array, "64"]  # of the unscaled scores
     total: Float[Array, "64"]
-    out: list[Float[Array, "64 64"]]  # the head, a span at a time
+    out: list[Float[Array, "64 64"]]  # this block's part of the head, a span at a time
 
 
 class _Context:
@@ -79,7 +88,8 @@ class _Context:
         self.refs, self.request, self.head, self.page_size = refs, request, head, page_size
         (self.landing, self.operands), self.arrived = ring
         self.plane_rows = pages * page_size
-        self.key_plane = 2 * refs.layer[0] * self.plane_rows
+        self.planes = self.landing.shape[1]
+        self.key_plane = self.planes * refs.layer[0] * self.plane_rows
         lowest_start, self.highest_start, self.length = (refs.spans[request, i] for i in range(3))
         self.scratch_batches = pl.cdiv(refs.k.shape[1], KEYS)
         self.skipped = lax.div(lowest_start, KEYS)
@@ -95,7 +105,7 @@ class _Context:
 
         def copy_piece(piece: Array, _: None) -> None:
             def copy(*sources: Ref) -> None:
-                for kind, source in enumerate(sources):
+                for kind, source in enumerate(sources[: self.planes]):
                     for span in range(spans):
                         plgpu.copy_gmem_to_smem(
                             source.at[:, pl.ds((self.head * spans + span) * SPAN, SPAN)],
@@ -119,16 +129,15 @@ class _Context:
 
         lax.fori_loop(0, KEYS // size, copy_piece, None)
 
-    def clear_dead_values(self, batch: Array, stage: Array) -> None:
+    def clear_dead_values(self, batch: Array, values: list[Ref]) -> None:
         """A zero weight does not cancel a NaN, so values past the length are cleared as well as masked."""
         live = self.length - self.position(batch)
 
         @pl.when((batch >= self.scratch_batches) & (live < KEYS))
         def _clear() -> None:
             keep = lanes.widen(lanes.row_numbers(), SPAN) < live
-            for span in range(self.operands.shape[2]):
-                values = self.operands.at[stage, 1, span]
-                values[...] = jnp.where(keep, values[...], 0)
+            for span in values:
+                span[...] = jnp.where(keep, span[...], 0)
             plgpu.commit_smem()
 
     def mask(self, batch: Array, scores: Array, starts: Array, scratch_words: list[Array]) -> Array:
@@ -168,37 +177,43 @@ def _score(queries: Ref, keys: Ref) -> Float[Array, "64 64"]:
     return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, KEYS), jnp.float32))
 
 
-def _accumulate(running: _Softmax, scores: Float[Array, "64 64"], values: Ref, log2_scale: float) -> _Softmax:
+def _accumulate(running: _Softmax, scores: Float[Array, "64 64"], values: list[Ref], log2_scale: float) -> _Softmax:
     peak = jnp.maximum(running.peak, scores.max(1))
     fade = jnp.exp2((running.peak - peak) * log2_scale)
     weights = jnp.exp2(scores * log2_scale - lanes.widen(peak * log2_scale, KEYS))
-    rounded = weights.astype(values.dtype)
+    rounded = weights.astype(values[0].dtype)
     total = running.total * fade + weights.sum(1)
 
     def multiply(sums: list[Ref]) -> None:
-        for span, out in enumerate(sums):
-            plgpu.wgmma(out, rounded, values.at[span])
+        for out, span in zip(sums, values, strict=True):
+            plgpu.wgmma(out, rounded, span)
         plgpu.wgmma_wait(0)
 
     faded = [out * lanes.widen(fade, SPAN) for out in running.out]
     return _Softmax(peak, total, pl.run_state(multiply)([plgpu.ACC.init(out) for out in faded]))
 
 
-def _merge(parts: list[Float[Array, "D"]], log2_totals: list[Float[Array, ""]]) -> Float[Array, "D"]:
+def _merge(parts: list[Float[Array, "D"]], log2_totals: list[Float[Array, ""]]) -> tuple[Array, Array]:
     peak = functools.reduce(jnp.maximum, log2_totals)
     weights = [jnp.exp2(log2_total - peak) for log2_total in log2_totals]
-    merged = functools.reduce(jnp.add, map(jnp.multiply, parts, weights))
-    return merged * (1 / functools.reduce(jnp.add, weights))
+    merged, total = functools.reduce(jnp.add, map(jnp.multiply, parts, weights)), functools.reduce(jnp.add, weights)
+    return merged * (1 / total), peak + jnp.log2(total)
 
 
-def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: Tuning) -> None:
-    refs, (out_ref, query_tile, buffers, arrived, *inbox) = _Inputs(*args[:9]), args[9:]
+def _kernel(
+    *args: Ref, query_tile: Any, ring: Any, arrived: Ref, inbox: Ref = None, sizes: _Sizes, tuning: Tuning
+) -> None:
+    refs, (out_ref, *totals_ref) = _Inputs(*args[:9]), args[9:]
+    pages, page_size, parts, log2_scale = sizes
     requests, queries, heads, head_dim = refs.q.shape
+    width, borrowed = head_dim // parts, tuning.splits > 1 and inbox is None
+    query_tile, inbox = query_tile if borrowed else (query_tile, inbox)
     group = heads * head_dim // refs.k.shape[2]
     # The last tiles of a prefill chunk have the longest contexts, so they start first.
     request, head = requests - 1 - lax.axis_index("request"), lax.axis_index("head")
     split = lax.axis_index("split")
-    first_row = lax.axis_index("tile") * TILE_ROWS
+    first_row = lax.div(lax.axis_index("tile"), parts) * TILE_ROWS
+    first_span = lax.rem(lax.axis_index("tile"), parts) * (width // SPAN) if parts > 1 else 0
     live_rows = jnp.minimum(queries * group - first_row, TILE_ROWS)
 
     def locate(row: Array) -> tuple[Array, Array]:
@@ -207,7 +222,7 @@ def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: T
         return query, (query * heads + head * group + lax.rem(first_row + row, group)) * head_dim
 
     query, offsets = locate(jnp.minimum(lanes.row_numbers(), live_rows - 1))
-    context = _Context(refs, request, head, pages, page_size, (buffers, arrived))
+    context = _Context(refs, request, head, pages, page_size, (ring, arrived))
     q, starts = lanes.gather_rows(refs.q, offsets, head_dim), lanes.gather(refs.starts, query)
     begin, end = (lax.div(context.batches * (split + i), tuning.splits) for i in range(2))
     pl.loop(begin, jnp.minimum(begin + tuning.stages, end))(lambda batch: context.fetch(batch, batch - begin))
@@ -218,9 +233,10 @@ def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: T
         word = query * refs.mask.shape[2] + jnp.minimum(batch, context.scratch_batches - 1) * (KEYS // _WORD)
         scratch_words = [lanes.gather(refs.mask, word + i) for i in range(KEYS // _WORD)]
         plgpu.barrier_wait(arrived.at[stage])
-        context.clear_dead_values(batch, stage)
+        values = [context.operands.at[stage, context.planes - 1, first_span + i] for i in range(width // SPAN)]
+        context.clear_dead_values(batch, values)
         scores = context.mask(batch, _score(query_tile, context.operands.at[stage, 0]), starts, scratch_words)
-        running = _accumulate(running, scores, context.operands.at[stage, 1], log2_scale)
+        running = _accumulate(running, scores, values, log2_scale)
 
         @pl.when(batch + tuning.stages < end)
         def _refill() -> None:
@@ -230,20 +246,31 @@ def _kernel(*args: Ref, pages: int, page_size: int, log2_scale: float, tuning: T
         return running
 
     zeros = lanes.per_row(0, jnp.float32)
-    nothing = _Softmax(zeros + _LOWEST, zeros, [lanes.widen(zeros, SPAN)] * (head_dim // SPAN))
+    nothing = _Softmax(zeros + _LOWEST, zeros, [lanes.widen(zeros, SPAN)] * (width // SPAN))
     peak, total, sums = lax.fori_loop(begin, end, step, nothing)
     total = jnp.where(total == 0, 1, total)
-    out = jnp.concatenate(sums, axis=1) * lanes.widen(1 / total, head_dim)
+    out = jnp.concatenate(sums, axis=1) * lanes.widen(1 / total, width)
+    log2_total = peak * log2_scale + jnp.log2(total)
 
+    # Every part of a head stores the same total, and as many copies of it as one store takes.
     if tuning.splits == 1:
-        lanes.scatter_rows(out_ref, offsets, out.astype(out_ref.dtype), lanes.row_numbers() < live_rows)
+        live = lanes.row_numbers() < live_rows
+        lanes.scatter_rows(out_ref, offsets + first_span * SPAN, out.astype(out_ref.dtype), live)
+        for totals in totals_ref:
+            lanes.scatter_rows(totals, lax.div(offsets, head_dim // SPAN), lanes.widen(log2_total, 8), live)
         return
 
-    exchange = RowExchange(inbox[0], split)
-    exchange.send([out], peak * log2_scale + jnp.log2(total), live_rows)
+    if borrowed:
+        lanes.sync_cluster()  # every block has finished with its queries
+    exchange = RowExchange(inbox, split)
+    exchange.send([out], log2_total, live_rows)
 
     def store(turn: int, row: Array) -> None:
-        out_ref[pl.ds(locate(row)[1], head_dim)] = _merge(*exchange.parts(turn)).astype(out_ref.dtype)
+        (merged, log2_total), offset = _merge(*exchange.parts(turn)), locate(row)[1]
+        out_ref[pl.ds(offset + first_span * SPAN, width)] = merged.astype(out_ref.dtype)
+        for totals in totals_ref:
+            copies = plgpu.layout_cast(jnp.full((SPAN,), log2_total), lanes.STRIP)
+            totals[pl.ds(lax.div(offset, head_dim // SPAN), SPAN)] = copies
 
     for turn, row in enumerate(exchange.owned_rows()):
         pl.when(row < live_rows)(functools.partial(store, turn, row))
@@ -259,38 +286,38 @@ def attend(
     k: Float[Array, "B M G D"],
     v: Float[Array, "B M G D"],
     mask: Bool[Array, "B Q M"],
-    cache: Float[Array, "L 2 pages P GD"],
+    cache: Float[Array, "L planes pages P GD"],
     layer: Int[Array, ""],
     page_table: Int[Array, "B W"],
     starts: Int[Array, "B Q"],
     lengths: Int[Array, "B"],
     scale: float,
+    partial: bool = False,
     tuning: Tuning | None = None,
-) -> Float[Array, "B Q H D"]:
+) -> Float[Array, "B Q H D"] | tuple[Float[Array, "B Q H D"], Float[Array, "B Q H 1"]]:
     requests, queries, heads, head_dim = q.shape
     kv_heads = k.shape[2]
-    _, _, pages, page_size, width = cache.shape
+    _, planes, pages, page_size, width = cache.shape
+    spans = head_dim // SPAN
+    parts = next(parts for parts in range(1, spans + 1) if spans % parts == 0 and spans // parts <= _MAX_SUMS)
     rows = queries * heads // kv_heads
-    grid = (requests, kv_heads, pl.cdiv(rows, TILE_ROWS))
+    grid = (requests, kv_heads, pl.cdiv(rows, TILE_ROWS) * parts)
     rows = min(rows, TILE_ROWS)
-    tuning = tuning or tuning_for(math.prod(grid), rows)
+    tuning = tuning or tuning_for(math.prod(grid), rows, wide=parts > 1)
 
-    # A buffer one swizzle wide has the same bytes with and without wgmma's tiling. Copies take the plain view,
-    # as a tiled copy needs a multiple of 8 rows in its source.
-    ring = (tuning.stages, 2, head_dim // SPAN, KEYS, SPAN)
-    scratch: list[Any] = [
-        plgpu.SMEM((head_dim // SPAN, TILE_ROWS, SPAN), q.dtype, transforms=lanes.WGMMA_OPERAND),
-        plgpu.RefUnion(
-            plgpu.SMEM(ring, q.dtype, transforms=lanes.WGMMA_OPERAND[1:]),
-            plgpu.SMEM(ring, q.dtype, transforms=lanes.WGMMA_OPERAND),
-        ),
-        plgpu.Barrier(num_arrivals=2 * ring[2] * pl.cdiv(KEYS, page_size), num_barriers=tuning.stages),
-    ]
+    scratch: dict[str, Any] = {
+        "query_tile": plgpu.SMEM((spans, TILE_ROWS, SPAN), q.dtype, transforms=lanes.WGMMA_OPERAND),
+        "ring": lanes.operand_buffer((tuning.stages, planes, spans, KEYS, SPAN), q.dtype),
+        "arrived": plgpu.Barrier(num_arrivals=planes * spans * pl.cdiv(KEYS, page_size), num_barriers=tuning.stages),
+    }
     if tuning.splits > 1:
-        scratch.append(plgpu.SMEM(RowExchange.inbox_shape(rows, head_dim, tuning.splits), jnp.float32))
-    out = lanes.kernel(
-        functools.partial(_kernel, pages=pages, page_size=page_size, log2_scale=scale / math.log(2), tuning=tuning),
-        out_type=jax.ShapeDtypeStruct((q.size,), q.dtype),
+        scratch["inbox"] = plgpu.SMEM(RowExchange.inbox_shape(rows, head_dim // parts, tuning.splits), jnp.float32)
+        if parts > 1:  # there is no room for both
+            scratch["query_tile"] = plgpu.RefUnion(scratch["query_tile"], scratch.pop("inbox"))
+    results = jax.ShapeDtypeStruct((q.size,), q.dtype), jax.ShapeDtypeStruct((q.size // spans,), jnp.float32)
+    out, *totals = lanes.kernel(
+        functools.partial(_kernel, sizes=_Sizes(pages, page_size, parts, scale / math.log(2)), tuning=tuning),
+        out_type=results[: 1 + partial],
         scratch_types=scratch,
         grid=grid,
         grid_names=("request", "head", "tile"),
@@ -309,4 +336,5 @@ def attend(
         jnp.stack([starts.min(1), starts.max(1), lengths], axis=1),
         layer.reshape(1),
     )
-    return out.reshape(q.shape)
+    out = out.reshape(q.shape)
+    return (out, totals[0].reshape(*q.shape[:3], SPAN)[..., :1] * math.log(2)) if partial else out

@@ -18,7 +18,7 @@ def padded_head_dim(head_dim: int, kv_heads: int) -> int:
     return head_dim
 
 
-def unsupported(dtype: np.dtype, head_dim: int, page_size: int) -> str | None:
+def unsupported(dtype: np.dtype, head_dim: int, page_size: int, planes: int) -> str | None:
     return None
 
 

@@ -61,7 +61,6 @@ class KVCache:
             dtype=dtype,
             head_dim=config.head_dim,
             page_size=pool.page_size // stripes,
-            partial=stripes > 1 or config.sinks,
             planes=config.planes,
         )
         backend: Backend = "reference" if reason else pool.backend

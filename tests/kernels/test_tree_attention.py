@@ -47,6 +47,9 @@ CASES = {
     "many-requests-head-128": Case((400, *range(3, 80, 10)), 20, 20, heads=16, kv_heads=4, page_size=32),
     "long-head-256": Case((900, 5), 16, 16, heads=8, head_dim=256),
     "latent": Case((150, 9), 5, 5, kv_heads=1, head_dim=576, planes=1),
+    "latent-128-heads": Case((1100,), 4, 4, heads=128, kv_heads=1, head_dim=576, planes=1),
+    "latent-batch": Case((0, *range(3, 300, 12)), 5, 5, heads=16, kv_heads=1, head_dim=576, planes=1, page_size=16),
+    "latent-narrow": Case((70, 9), 5, 5, kv_heads=1, head_dim=32, planes=1),
     "float16": Case((37, 140), 3, 3, dtype="float16"),
     "page-1": Case((37, 140), 3, 3, page_size=1, dtype="float32"),
     "page-5": Case((37, 140), 3, 3, page_size=5, dtype="float32"),
@@ -64,6 +67,7 @@ def build(case, backend):
 
     q = draw(batch, case.queries, case.heads, dim)
     k, v = draw(2, batch, case.scratch, case.kv_heads, dim)
+    v = k if case.planes == 1 else v
     mask = rng.random((batch, case.queries, case.scratch)) < 0.5
     mask[0, 0] = case.lengths[0] > 0  # with no context either, this query sees nothing
     positions = np.array(case.lengths)[:, None] + rng.integers(0, 6, (batch, case.queries))
@@ -73,7 +77,7 @@ def build(case, backend):
     table = rng.permutation(batch * width).reshape(batch, width).astype(np.int32)
     padded = padded_head_dim(backend, dim, case.kv_heads)
     cache = np.full((3, case.planes, batch * width, size, case.kv_heads, padded), np.nan, q.dtype)
-    expected = np.zeros(q.shape)
+    expected, totals = np.zeros(q.shape), np.zeros((*q.shape[:3], 1))
     for b, length in enumerate(case.lengths):
         t = np.arange(length)
         prefix = draw(case.planes, length, case.kv_heads, dim)
@@ -85,17 +89,18 @@ def build(case, backend):
             if seen.any():
                 weights = np.exp(np.einsum("hd,thd->th", q[b, i].astype(np.float64), keys[seen]) * dim**-0.5)
                 expected[b, i] = np.einsum("th,thd->hd", weights / weights.sum(0), values[seen])
+                totals[b, i, :, 0] = weights.sum(0)
     cache = cache.reshape(cache_shape(3, batch * width, size, case.kv_heads, padded, case.planes))
-    return (q, k, v, mask, cache, 1, table, starts.astype(np.int32), np.int32(case.lengths)), expected
+    return (q, k, v, mask, cache, 1, table, starts.astype(np.int32), np.int32(case.lengths)), (expected, totals)
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
     case = CASES[name]
-    args, expected = build(case, backend)
+    args, (expected, _) = build(case, backend)
     options = {"scale": case.head_dim**-0.5, "backend": backend}
     if unsupported(backend, dtype=case.dtype, head_dim=case.head_dim, page_size=case.page_size, planes=case.planes):
-        assert case.dtype != "bfloat16" or (name, backend) == ("latent", "gpu")
+        assert case.dtype != "bfloat16"
         with pytest.raises(ValueError, match="cannot run"):
             tree_attention(*args, **options)
         return
@@ -103,6 +108,14 @@ def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
         out = tree_attention(*args, **options)
     assert out.dtype == case.dtype
     np.testing.assert_allclose(np.float64(out), expected, atol=2e-5 if case.dtype == "float32" else 2e-2)
+
+
+@pytest.mark.parametrize("name", ["uneven-batch", "many-requests", "latent"])
+def test_partial_results_come_with_their_denominators(name, backend):
+    args, (expected, totals) = build(CASES[name], backend)
+    out, log_totals = tree_attention(*args, scale=CASES[name].head_dim ** -0.5, backend=backend, partial=True)
+    np.testing.assert_allclose(np.float64(out), expected, atol=2e-2)
+    np.testing.assert_allclose(np.exp(log_totals), totals, rtol=1e-2)
 
 
 def test_bad_shapes_are_named():
