@@ -97,9 +97,7 @@ class KVCache:
         """Takes every recurrent layer along the steps whose position is not negative."""
 
         def local(memory: Memory, layers: Sequence[Steps], page_table: Array, positions: Array) -> Memory:
-            for layer, steps in enumerate(layers):
-                memory = commit(memory, layer, steps, page_table, positions, self.page_size)
-            return memory
+            return commit(memory, layers, page_table, positions, self.page_size)
 
         specs = (self.memory_specs, spec(None, None, "heads", shards=self.shards), PartitionSpec(), PartitionSpec())
         memory = mesh.on_shards(local, specs, self.memory_specs)(self.memory, layers, page_table, positions)

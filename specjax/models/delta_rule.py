@@ -5,6 +5,7 @@ So a token's matrix is the stored one plus its ancestors' updates, and is formed
 """
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -13,7 +14,36 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Int
 
-_product = functools.partial(jnp.einsum, precision="highest")
+_ROWS = 32  # states that a commit holds at once, unless the batch is larger
+_FEW = 8  # tokens, up to which launching a library's routine takes longer than its work
+
+
+def _product(subscripts: str, *operands: Array) -> Array:
+    """`einsum` in full float32. For few tokens it is a sum of broadcasts, which XLA fuses with its neighbours."""
+    *inputs, output = subscripts.replace("->", ",").split(",")
+    sizes = {
+        axis: size for axes, x in zip(inputs, operands, strict=True) for axis, size in zip(axes, x.shape, strict=True)
+    }
+    if max(sizes.get(axis, 1) for axis in "qm") > _FEW:
+        return jnp.einsum(subscripts, *operands, precision="highest")
+    order, result = list(sizes), 1.0
+    for axes, x in zip(inputs, operands, strict=True):
+        x = x.transpose(sorted(range(x.ndim), key=lambda i: order.index(axes[i])))
+        result = result * x.reshape([sizes[axis] if axis in axes else 1 for axis in order])
+    kept = [axis for axis in order if axis in output]
+    return jnp.sum(result, [i for i, axis in enumerate(order) if axis not in output]).transpose(
+        list(map(kept.index, output))
+    )
+
+
+def _solve(lower: Float[Array, "B H Q Q"], right: Float[Array, "B H Q n"]) -> Float[Array, "B H Q n"]:
+    """x in `(1 + lower) @ x = right`, of which only the part below the diagonal is read."""
+    if lower.shape[-1] > _FEW:
+        return solve_triangular(lower, right, lower=True, unit_diagonal=True)
+    rows: list[Array] = []
+    for i in range(lower.shape[-1]):
+        rows.append(right[:, :, i] - sum(lower[:, :, i, j, None] * row for j, row in enumerate(rows)))
+    return jnp.stack(rows, 2)
 
 
 class Memory(NamedTuple):
@@ -80,8 +110,7 @@ def advance(
     overlap = _product("bqhk,bmhk->bqmh", k, steps.keys) * left * beta[:, :, None]
     free = beta[..., None] * v - _product("bqmh,bmhv->bqhv", overlap, steps.updates)
     both = jnp.concatenate([free, beta[..., None] * stored * k], -1).swapaxes(1, 2)
-    if q.shape[1] > 1:
-        both = solve_triangular(own(overlap, axis=2).transpose(0, 3, 1, 2), both, lower=True, unit_diagonal=True)
+    both = _solve(own(overlap, axis=2).transpose(0, 3, 1, 2), both)
     free, bound = jnp.split(both.swapaxes(1, 2), [v.shape[-1]], -1)
 
     def tile(before: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
@@ -128,11 +157,31 @@ def store(
     matrix = jnp.exp(total)[..., None, None] * before.matrix[:, None] + added
     lags = jnp.arange(1 - before.tail.shape[1], 1)
     tail = inputs_at(ends[..., None] + lags, taken, positions, steps.inputs, before.tail, first)
-    return Memory(*(x.at[layer, pages].set(new, mode="drop") for x, new in zip(memory, (matrix, tail), strict=True)))
+    return Memory(
+        *(
+            x.at[jnp.reshape(layer, (-1, 1)), pages].set(new, mode="drop")
+            for x, new in zip(memory, (matrix, tail), strict=True)
+        )
+    )
+
+
+def commit(
+    memory: Memory, layers: Sequence[Steps], table: Int[Array, "B W"], positions: Int[Array, "B M"], page_size: int
+) -> Memory:
+    """`store` for every layer, from the state that the pages hold. A small batch takes several layers as more rows."""
+    batch = len(table)
+    size = max(
+        size for size in range(1, len(layers) + 1) if len(layers) % size == 0 and size * batch <= max(_ROWS, batch)
+    )
+    table, positions = (jnp.tile(x, (size, 1)) for x in (table, positions))
+    for first in range(0, len(layers), size):
+        steps = jax.tree.map(lambda *parts: jnp.concatenate(parts), *layers[first : first + size])
+        memory = _commit(memory, first + jnp.arange(size).repeat(batch), steps, table, positions, page_size)
+    return memory
 
 
 @functools.partial(jax.jit, static_argnames="page_size")
-def commit(
+def _commit(
     memory: Memory, layer: Array, steps: Steps, table: Int[Array, "B W"], positions: Int[Array, "B M"], page_size: int
 ) -> Memory:
     """`store`, from the state that the pages hold."""
