@@ -1,4 +1,4 @@
-"""Grouped products, experts on a mesh, and quantised checkpoints."""
+"""Experts on a mesh, and quantised checkpoints."""
 
 import jax
 import jax.numpy as jnp
@@ -7,9 +7,7 @@ import pytest
 
 import specjax
 from specjax import ConfigError, make_mesh
-from specjax.models.grouped import through_experts
 from specjax.models.weights import Checkpoint
-from tests import direct
 from tests.checkpoints import (
     BASE,
     FAMILIES,
@@ -23,28 +21,9 @@ from tests.checkpoints import (
 from tests.support import exhaustive
 
 
-def swiglu(gate, up):
-    return jax.nn.silu(gate) * up
-
-
 def logits_of(folder, **settings):
     target = specjax.load(folder, dtype="float32", **settings).target
     return target, target.logits(target.read(np.array(PROMPT)).streams[-1])
-
-
-@pytest.mark.parametrize("tokens, backend", [(3, "reference"), (300, "reference"), (40, "tpu_interpret")])
-def test_grouped_products(tokens, backend):
-    """Expert 0 takes every token, 39 and 40 are another device's, and 38, which none takes, holds NaN."""
-    rng = np.random.default_rng(0)
-    x, gate_up, down = (np.float32(rng.normal(size=shape)) for shape in [(tokens, 8), (39, 8, 12), (39, 6, 8)])
-    choices = np.array([[0, *rng.choice([-1, *range(1, 38), 39, 40], 3, replace=False)] for _ in range(tokens)])
-    gate, up = np.split(np.einsum("th,tkhf->tkf", x, gate_up[choices % 39]), 2, -1)
-    wanted = np.einsum("tkf,tkfh->tkh", gate * direct.sigmoid(gate) * up, down[choices % 39])
-    wanted *= ((choices >= 0) & (choices < 39))[..., None]
-    if backend == "reference":  # a CPU's stand-in for the ragged product does multiply by every expert
-        gate_up[38] = down[38] = np.nan
-    got = jax.jit(through_experts, static_argnums=(4, 5))(x, choices, (gate_up, down), None, swiglu, backend)
-    np.testing.assert_allclose(got, wanted, atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.slow

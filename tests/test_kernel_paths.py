@@ -3,19 +3,28 @@
 import functools
 
 import jax
+import numpy as np
 import pytest
 
 from kernels_pallas.backend import native_backend
+from kernels_pallas.experts import uses_kernel
 from specjax import Engine, Shape, decode_step, prefill, start
 from specjax.bench.shapes import TARGETS, random_drafter, random_target
 from specjax.check import check
+from specjax.drafters.base import Drafter
+from specjax.models.config import ModelConfig
+from specjax.models.decoder import Decoder
+from specjax.models.view import View
+from specjax.models.weights import RandomWeights
 from specjax.prompts import Prompt
 from specjax.settings import Settings
 from specjax.step.state import Pair
-from tests.support import LLAMA, QWEN, draft_path, expected
+from tests.checkpoints import BASE, FAMILIES
+from tests.support import LLAMA, QWEN, draft_path, expected, prefilled
 from tests.tpu_topology import compile_for, mosaic_kernels, tpu_mesh
 
 NATIVE, _ = native_backend(jax.devices()[0])
+NAMES = ["qwen3-moe", "glm4-moe", "deepseek-v3", "gpt-oss", "qwen3-next", "qwen3.5", "qwen3.5-moe"]
 TREE = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}
 
 
@@ -41,6 +50,31 @@ def test_bfloat16_decoding_differs_from_plain_only_at_near_ties(target, draft, o
     assert result["lossless"], result["requests"]
     assert kinds.count("same") > len(kinds) / 2
     assert result["tokens_a_pass"] > 2
+
+
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+@pytest.mark.parametrize("name", NAMES)
+def test_each_family_gives_the_references_logits_on_the_kernels(name):
+    """After a prefill and a round. A few rows may differ, as rounding can give a token another expert."""
+    wider = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 64}
+    wider |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 16}
+    config = BASE | FAMILIES[name] | wider
+    config = ModelConfig.from_dict(config | {"text_config": config.get("text_config", {}) | wider}, name)
+    tokens, results = np.random.default_rng(0).integers(config.vocab_size, size=(4, 160)), []
+    for backend in (NATIVE, "reference"):
+        target = Decoder(RandomWeights(name, "bfloat16", backend), config)
+        state, batch = prefilled(Pair(target, Drafter()), tokens[:, :150].tolist(), page_size=64)
+        assert state.cache.backend == backend
+        assert (
+            not config.mixture or uses_kernel(NATIVE, target.stack.blocks[-1].mlp.routed.weights[1]) or NATIVE == "tpu"
+        )
+        view = View.causal(batch.page_table, state.lengths, None, 6)
+        results.append(
+            target.logits(jax.jit(Decoder.__call__)(target, tokens[:, 150:156], view, state.cache).streams[-1])
+        )
+    errors = abs(results[0] - results[1]).max(1) / results[1].std()
+    print(np.sort(errors))
+    assert np.quantile(errors, 0.7) < 0.1
 
 
 @pytest.mark.skipif(NATIVE != "reference", reason="the real kernels run here")

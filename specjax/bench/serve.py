@@ -34,7 +34,7 @@ def _write_models(folder: Path, shape: str, drafter: str) -> dict[str, Any]:
     tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0")).save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     settings = {"model_path": str(folder), "load_format": "dummy"}
-    if drafter in ("none", "ngram"):
+    if drafter in ("none", "ngram", "nextn"):
         return settings | {"speculative_algorithm": drafter}
     (folder / "draft").mkdir()
     (folder / "draft" / "config.json").write_text(json.dumps(draft_config(drafter, shape)))

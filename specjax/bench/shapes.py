@@ -7,7 +7,9 @@ from jax.typing import DTypeLike
 from kernels_pallas.backend import Backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.detect import load_drafter
+from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
+from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.models.weights import RandomWeights
@@ -29,14 +31,19 @@ TARGETS: dict[str, dict[str, Any]] = {
 }
 TARGETS["qwen3-30b-a3b"] = dict(zip(_KEYS, ("qwen3_moe", 151936, 2048, 6144, 48, 32, 4, 128, 40960), strict=True))
 TARGETS["qwen3-30b-a3b"] |= {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+TARGETS["qwen3-30b-a3b"] |= {"norm_topk_prob": True}
 TARGETS["qwen3.5-9b"] = dict(zip(_KEYS, ("qwen3_5", 248320, 4096, 12288, 32, 16, 4, 256, 32768), strict=True))
 TARGETS["qwen3.5-9b"] |= {"linear_num_value_heads": 32, "linear_num_key_heads": 16, "linear_conv_kernel_dim": 4}
 TARGETS["qwen3.5-9b"] |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
-DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark")
+DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark", "nextn")
 
 
 def random_target(shape: str, dtype: DTypeLike, backend: Backend) -> Decoder:
-    return Decoder(RandomWeights(shape, dtype, backend), ModelConfig.from_dict(TARGETS[shape], shape))
+    target = Decoder(RandomWeights(shape, dtype, backend), ModelConfig.from_dict(TARGETS[shape], shape))
+    if target.config.mixture:
+        # Random layers make all tokens alike, which would then share their experts and read far fewer weights.
+        target.embed.weight[...] *= 30 * target.config.hidden_size**0.5
+    return target
 
 
 def random_drafter(method: str, shape: str, target: Decoder) -> Drafter:
@@ -44,7 +51,11 @@ def random_drafter(method: str, shape: str, target: Decoder) -> Drafter:
     if method in ("none", "ngram"):
         return Ngram() if method == "ngram" else Drafter()
     weights = RandomWeights(method, target.stack.dtype, target.head.backend)
-    return load_drafter(draft_config(method, shape), weights, target)
+    if method != "nextn":
+        return load_drafter(draft_config(method, shape), weights, target)
+    if not target.config.mtp_layers:
+        raise ConfigError(f"the drafter cannot be nextn, as {shape} has no MTP layer")
+    return Mtp(weights, target)
 
 
 def draft_config(method: str, shape: str) -> dict[str, Any]:

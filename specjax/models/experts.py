@@ -10,11 +10,11 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.experts import through_experts
 from kernels_pallas.linear import linear
 from kernels_pallas.mesh import DP, TP, on_shards
 from specjax.errors import ConfigError
 from specjax.models.config import Mixture, ModelConfig
-from specjax.models.grouped import through_experts
 from specjax.models.linear import MLP, Linear, RMSNorm, Sharded, specs_of
 from specjax.models.sharding import constrain, spec
 from specjax.models.weights import Weights

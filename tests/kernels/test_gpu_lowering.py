@@ -6,6 +6,7 @@ import jax
 import pytest
 
 from kernels_pallas.accept import choose, cutoffs, walk
+from kernels_pallas.experts import through_experts
 from kernels_pallas.linear import linear, project_qkv
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
 
@@ -36,6 +37,23 @@ def test_tree_attention(batch, queries, scratch, heads, kv_heads, head_dim, page
     integers = [array("int32", *shape) for shape in [(), (batch, 640), (batch, queries), (batch,)]]
     q, mask = array(dtype, batch, queries, heads, head_dim), array("bool", batch, queries, scratch)
     assert "mosaic_gpu" in lowered(tree_attention, q, keys, keys, mask, cache, *integers, scale=0.1)
+
+
+@pytest.mark.parametrize("batch", [1, 32])
+def test_latent_attention_with_partial_results(batch):
+    q, keys, cache = (array("bfloat16", *s) for s in [(batch, 4, 128, 576), (batch, 4, 1, 576), (61, 1, 999, 64, 576)])
+    integers = [array("int32", *shape) for shape in [(), (batch, 640), (batch, 4), (batch,)]]
+    mask = array("bool", batch, 4, 4)
+    assert "mosaic_gpu" in lowered(tree_attention, q, keys, keys, mask, cache, *integers, scale=0.1, partial=True)
+
+
+@pytest.mark.parametrize("tokens, inner, kernel", [(4, 768, True), (2048, 2880, True), (4, 96, False)])
+def test_experts_take_the_kernel_for_the_shapes_it_suits(tokens, inner, kernel):
+    weights = array("bfloat16", 128, 2880, 2 * inner), array("bfloat16", 128, inner, 2880)
+    biases = array("bfloat16", 128, 2 * inner), array("bfloat16", 128, 2880)
+    operands = array("bfloat16", tokens, 2880), array("int32", tokens, 8), weights, biases
+    text = lowered(through_experts, *operands, activate=lambda gate, up: jax.nn.sigmoid(gate) * up.clip(-7, 7))
+    assert ("mosaic_gpu" in text) == kernel
 
 
 @pytest.mark.parametrize("rows, vocab", [(1, 259), (32, 151936)])

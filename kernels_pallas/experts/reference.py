@@ -1,0 +1,46 @@
+"""The grouped products in plain XLA. It defines the result, and runs on any device."""
+
+from collections.abc import Callable, Sequence
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.experts.tiles import most_tiles, sort_into_tiles
+
+_AT_ONCE = 32  # tiles, each of which takes a copy of its expert
+
+
+def through_experts(
+    x: Float[Array, "T hidden"],
+    choices: Int[Array, "T K"],
+    weights: Sequence[Float[Array, "E inputs outputs"]],
+    biases: Sequence[Float[Array, "E outputs"]] | None,
+    activate: Callable[[Array, Array], Array],
+    ragged: bool,
+) -> Float[Array, "T K hidden"]:
+    (tokens, per_token), experts = choices.shape, len(weights[0])
+    tile = 1 if ragged else min(tokens, max(32, 1 << (choices.size // experts).bit_length()))
+    count = most_tiles(choices, experts, tile)
+    step = count if ragged else min(count, _AT_ONCE)
+    count += -count % step
+    tiles = sort_into_tiles(choices, experts, count, tile)
+    options: dict = {"precision": "highest" if x.dtype == jnp.float32 else None, "preferred_element_type": x.dtype}
+
+    def mlp(rows: Array, owners: Array) -> Array:
+        def layer(index: int, rows: Array) -> Array:
+            if ragged:
+                y = lax.ragged_dot(rows[:, 0], weights[index], jnp.diff(tiles.ends, prepend=0), **options)[:, None]
+            else:
+                y = jnp.matmul(rows, weights[index].take(owners, 0, mode="clip"), **options)
+            return y if biases is None else y + biases[index].take(owners, 0, mode="clip")[:, None]
+
+        return layer(1, activate(*jnp.split(layer(0, rows).astype(jnp.float32), 2, -1)).astype(x.dtype))
+
+    def some_tiles(index: int | Array, rows: Array) -> Array:
+        return rows.at[index].set(mlp(rows[index], owners[index]))
+
+    owners = tiles.owners().reshape(-1, step)
+    rows = x.take(tiles.choices // per_token, 0, mode="clip").reshape(-1, step, tile, x.shape[1])
+    rows = some_tiles(0, rows) if count == step else lax.fori_loop(0, -(-tiles.ends[-1] // step), some_tiles, rows)
+    return rows.reshape(count * tile, -1).take(tiles.places.reshape(choices.shape), 0, mode="fill", fill_value=0)

@@ -1,0 +1,47 @@
+"""One suite for every backend of the grouped products, against NumPy in float64."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from kernels_pallas.experts import through_experts, uses_kernel
+
+
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
+
+
+@pytest.mark.parametrize(
+    "tokens, hidden, inner, biased, dtype",
+    [
+        (3, 384, 128, False, "bfloat16"),
+        (50, 192, 64, True, "float16"),
+        (300, 256, 384, True, "bfloat16"),
+        (3, 8, 6, True, "float32"),
+        (300, 8, 6, False, "float32"),
+    ],
+)
+def test_matches_a_direct_computation(tokens, hidden, inner, biased, dtype, backend):
+    """Expert 0 takes every token, -1, 39 and 40 are another device's, and 38, which none takes, holds NaN."""
+    rng = np.random.default_rng(0)
+    shapes = [(39, hidden, 2 * inner), (39, inner, hidden)]
+    weights = [(rng.normal(size=shape) * shape[1] ** -0.5).astype(jnp.dtype(dtype)) for shape in shapes]
+    biases = [(biased * rng.normal(size=shape[::2])).astype(jnp.dtype(dtype)) for shape in shapes]
+    x = rng.normal(size=(tokens, hidden)).astype(jnp.dtype(dtype))
+    choices = np.array([[*rng.choice([-1, *range(1, 38), 39, 40], 3, replace=False), 0] for _ in range(tokens)])
+    choices[0, :2] = -1, 39
+
+    wanted = np.zeros((*choices.shape, hidden))
+    for expert in range(38):
+        first, second, *added = (np.float64(part[expert]) for part in (*weights, *biases))
+        gate, up = np.split(np.float64(x[(choices == expert).any(1)]) @ first + added[0], 2, -1)
+        wanted[choices == expert] = gate / (1 + np.exp(-gate)) * up @ second + added[1]
+    if backend != "tpu_interpret":  # a CPU's stand-in for the ragged product does multiply by every expert
+        weights[0][38] = weights[1][38] = np.nan
+    assert uses_kernel(backend, weights[1]) == (backend == "gpu" and dtype != "float32")
+    got = jax.jit(through_experts, static_argnums=(4, 5))(
+        x, choices, weights, biases if biased else None, swiglu, backend
+    )
+    assert got.dtype == dtype
+    np.testing.assert_allclose(np.float64(got), wanted, atol=1e-4 if dtype == "float32" else 0.1)
