@@ -1,23 +1,25 @@
-"""Writes transformers' results for the random models of tests/checkpoints.py to tests/data/families.npz.
+"""Writes transformers' results for the tests' random models to families.npz and vision.npz in tests/data.
 
-Run it from the repository's root in an environment of its own, with torch, transformers and accelerate:
+Run it from the repository's root in an environment of its own, with torch, transformers, accelerate and pillow:
 
-    PYTHONPATH=. python scripts/reference_logits.py
+    PYTHONPATH=. python scripts/reference_logits.py [families] [vision]
 """
 
+import sys
 import tempfile
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, Qwen2VLImageProcessorPil
 
+from tests import vision_checkpoints as seeing
 from tests.checkpoints import FAMILIES, PROMPT, save_model
 
 NEW_TOKENS = 40
 
 
 @torch.no_grad()
-def main() -> None:
+def families() -> dict[str, np.ndarray]:
     results = {}
     for name, options in FAMILIES.items():
         with tempfile.TemporaryDirectory() as folder:
@@ -28,8 +30,31 @@ def main() -> None:
             logits = model(torch.tensor([tokens]), use_cache=False).logits[0]
             tokens.append(int(logits[-1].argmax()))
         results[f"{name}/ids"], results[f"{name}/logits"] = np.array(tokens[len(PROMPT) :]), logits[::4].numpy()
-    np.savez_compressed("tests/data/families.npz", **results)
+    return results
+
+
+@torch.no_grad()
+def vision() -> dict[str, np.ndarray]:
+    results = {}
+    for name in seeing.SEEING:
+        with tempfile.TemporaryDirectory() as folder:
+            model, report = AutoModelForImageTextToText.from_pretrained(
+                seeing.save_seeing(folder, name), dtype=torch.float32, output_loading_info=True
+            )
+            images = Qwen2VLImageProcessorPil.from_pretrained(folder)(seeing.IMAGES, return_tensors="pt")
+        assert not report["missing_keys"], report
+        sizes = iter(images["image_grid_thw"].prod(1) // 4)
+        prompt = [same for token in seeing.PROMPT for same in [token] * (next(sizes) if token == seeing.IMAGE else 1)]
+        tokens = list(prompt)
+        for _ in range(NEW_TOKENS):
+            ids = torch.tensor([tokens])
+            logits = model(ids, mm_token_type_ids=(ids == seeing.IMAGE).int(), use_cache=False, **images).logits[0]
+            tokens.append(int(logits[-1].argmax()))
+        results[f"{name}/prompt"], results[f"{name}/ids"] = np.array(prompt), np.array(tokens[len(prompt) :])
+        results[f"{name}/logits"] = logits[::6].numpy()
+    return results
 
 
 if __name__ == "__main__":
-    main()
+    for kind in sys.argv[1:] or ("families", "vision"):
+        np.savez_compressed(f"tests/data/{kind}.npz", **{"families": families, "vision": vision}[kind]())

@@ -1,5 +1,7 @@
 """Turns settings into weights and a tokenizer."""
 
+import dataclasses
+import functools
 import logging
 import math
 import os
@@ -25,6 +27,7 @@ from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.models.hub import model_folder, read_json
 from specjax.models.sharding import make_mesh
+from specjax.models.vision_config import Vision, read_vision
 from specjax.models.weights import Checkpoint, RandomWeights, Weights
 from specjax.settings import Settings
 from specjax.step.state import Pair
@@ -37,7 +40,7 @@ log = logging.getLogger(__name__)
 _ENGINE_ONLY = (
     "chat_template", "context_length", "mem_fraction_static", "max_total_tokens", "max_running_requests",
     "chunked_prefill_size", "page_size", "random_seed", "speculative_num_steps", "speculative_eagle_topk",
-    "speculative_num_draft_tokens", "speculative_use_rejection_sampling",
+    "speculative_num_draft_tokens", "speculative_use_rejection_sampling", "max_image_tokens",
 )  # fmt: skip
 _MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
 
@@ -144,8 +147,19 @@ def load_pair(
         token_map=settings.speculative_token_map,
         block_drafts=settings.block_drafts,
         calibration=settings.speculative_dspark_confidence_sts_path,
+        vision=functools.partial(_draft_vision, settings, draft_folder, config.vision),
     )
     return Pair(target, drafter)
+
+
+def _draft_vision(settings: Settings, folder: Path, target: Vision | None, draft: ModelConfig) -> Vision | None:
+    """The draft's own encoder, if it takes images cut as the target's are."""
+    source = str(settings.speculative_draft_model_path)
+    own = target and read_vision(folder, draft, source, settings.load_format == "dummy")
+    if target and (not own or (own.patch, own.merge) != (target.patch, target.merge)):
+        log.warning("%s cannot see the target's images, so fewer of its drafts about them will be accepted", source)
+        return None
+    return own
 
 
 def _split_as_a_draft(settings: Settings, weights: Weights) -> None:
@@ -175,7 +189,11 @@ def target_config(settings: Settings) -> ModelConfig:
             f"speculative_algorithm {settings.speculative_algorithm} needs speculative_draft_model_path: "
             f"{settings.model_path} has no MTP layer"
         )
-    return config
+    dummy = settings.load_format == "dummy"
+    vision = None if settings.max_images == 0 else read_vision(folder, config, settings.model_path, dummy)
+    if not vision and (unused := [name for name in ("max_images", "max_image_tokens") if getattr(settings, name)]):
+        raise ConfigError(f"{unused[0]} is set, but {settings.model_path} is served without an image encoder")
+    return dataclasses.replace(config, vision=vision)
 
 
 def generation_config(settings: Settings) -> dict[str, Any]:
@@ -190,10 +208,11 @@ def generation_config(settings: Settings) -> dict[str, Any]:
 
 
 def load_tokenizer(settings: Settings) -> "Tokenizer":
-    if settings.tokenizer_path:
-        tokenizer = _read_tokenizer(model_folder(settings.tokenizer_path))
-    else:
-        tokenizer = _read_tokenizer(model_folder(settings.model_path, settings.revision))
+    own = settings.tokenizer_path
+    folder = model_folder(own) if own else model_folder(settings.model_path, settings.revision)
+    tokenizer = _read_tokenizer(folder)
+    if (file := folder / "chat_template.json").is_file():  # a processor's, which also knows images
+        tokenizer.chat_template = read_json(file).get("chat_template") or tokenizer.chat_template
     if settings.chat_template:
         try:
             tokenizer.chat_template = Path(settings.chat_template).expanduser().read_text("utf-8-sig")

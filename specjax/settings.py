@@ -82,6 +82,12 @@ class Settings(Checked):
         None, "tokens in a page (default: 64, 16 on a CPU, 1024 for recurrent models)", "--block-size", high=4096
     )
     random_seed: int | None = setting(None, "seeds the requests that bring no seed", "--seed", low=0, high=2**64)
+    max_images: int | None = setting(
+        None, "images in a request; 0 serves a vision model for text alone (default: 32)", low=0, high=1024
+    )
+    max_image_tokens: int | None = setting(
+        None, "tokens of one image, to which a larger one is scaled down (default: 4096, or 1024 on a CPU)", high=2**14
+    )
 
     disable_radix_cache: bool = setting(False, "turn the prefix cache off")
     disable_logit_features: bool = setting(

@@ -35,7 +35,7 @@ class ScriptedEngine:
         ids = encode(self.tokenizer, prompt) if isinstance(prompt, str) else prompt
         return SimpleNamespace(id="r", prompt=ids, params=SamplingParams.from_dict(params), arrived=time.perf_counter())
 
-    def prepare_all(self, prompt, params):
+    def prepare_all(self, prompt, params, images=None):
         return [self.prepare(prompt, params) for _ in range(params.get("n") or 1)]
 
     def submit(self, requests, on_reply):
@@ -65,7 +65,7 @@ class ScriptedEngine:
         return Stats(**dict.fromkeys(Stats.__annotations__, 1) | {"finished": {}, "accepted_per_position": ()})
 
     def info(self):
-        return {"speculative_algorithm": "NGRAM", "context_length": 2048, "max_total_tokens": 2048}
+        return {"speculative_algorithm": "NGRAM", "context_length": 2048, "max_total_tokens": 2048, "max_images": 0}
 
     def _parts(self, request):
         count = 0

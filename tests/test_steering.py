@@ -349,7 +349,7 @@ def test_hazard_20_nan_fails_only_its_request(engine):
 
 def test_the_setting_for_raw_logprobs_gives_way_to_a_request(engine):
     settings = Settings(model_path=LLAMA, return_original_logprob=True)
-    intake = Intake(settings, engine._plan, engine.tokenizer, VOCAB, [], None)
+    intake = Intake(settings, engine._plan, engine.tokenizer, engine.pair.target.config, [], None)
     for asked, raw in ((None, True), (False, False)):
         params = specjax.SamplingParams(max_new_tokens=1, original_logprobs=asked)
         assert intake.requests([5], params, None, [0])[0].original_logprobs == raw

@@ -13,6 +13,7 @@ from kernels_pallas.backend import Backend
 from specjax.drafters.tree import PLAIN, Shape, Tree
 from specjax.errors import ConfigError
 from specjax.models.cache import Pool
+from specjax.models.image_table import ImageTable, Seen
 from specjax.sampling import Sampling
 
 
@@ -32,6 +33,8 @@ class Run:
     page_table: Int[Array, "B W"]
     prefill: bool = field(metadata={"static": True})
     history: Int[Array, "B context"] | None = None  # each row's request, at least up to the row's end
+    images: ImageTable | None = None  # where that request's images lie, if the target can see
+    seen: Seen | None = None  # in prefill, the tokens that are parts of images
 
     @property
     def continues(self) -> Bool[Array, "B"]:
@@ -67,6 +70,7 @@ class Context:
     sampling: Sampling
     rejection: bool = field(default=False, metadata={"static": True})
     backend: Backend = field(default="reference", metadata={"static": True})
+    images: ImageTable | None = None
 
     def rank(
         self,

@@ -116,9 +116,9 @@ class BlockDrafter(Drafter):
         return self.stack.init(pool)
 
     def observe(self, state: KVCache, run: Run) -> KVCache:
-        view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
+        view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1], run.images)
         config = self.stack.config
-        rope = config.rope.table(view.pack(view.positions))
+        rope = view.turns(config.rope)
         gains = jnp.stack([block.attention.head_gains[1][...] for block in self.stack.blocks])
 
         def project(x: Array, operands: dict[str, Any], rope: Array, gains: Array) -> list[tuple[Array, Array]]:
@@ -157,7 +157,7 @@ class BlockDrafter(Drafter):
     def _block(self, cache: KVCache, context: Context) -> Float[Array, "B drafts hidden"]:
         """The hidden row of each draft. All slots run, as each sees the others."""
         slots = self.layout.drafts + (not self.layout.from_root)
-        view = View.causal(context.page_table, context.lengths, None, slots)
+        view = View.causal(context.page_table, context.lengths, None, slots, context.images)
         view = view._replace(mask=jnp.ones_like(view.mask))
         tokens = jnp.where(jnp.arange(slots) == 0, context.root[:, None], self.layout.mask_token)
         done = self.stack(self.embed(view.pack(tokens)), view, cache)

@@ -1,6 +1,7 @@
 """Reads the method from a draft checkpoint, and builds its drafter."""
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from specjax.drafters.base import Drafter
@@ -14,6 +15,7 @@ from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
+from specjax.models.vision_config import Vision
 from specjax.models.weights import Weights
 
 # The other names under which SGLang and vLLM users launch a method.
@@ -49,8 +51,12 @@ def load_drafter(
     token_map: str | None = None,
     block_drafts: int | None = None,
     calibration: str | None = None,
+    vision: Callable[[ModelConfig], Vision | None] = lambda draft: None,
 ) -> Drafter:
-    """Builds the checkpoint's drafter for this target, or says why it does not fit."""
+    """Builds the checkpoint's drafter for this target, or says why it does not fit.
+
+    `vision` gives the image encoder of a draft that is a language model.
+    """
     source, method = weights.source, detect(config, weights)
     if (algorithm, method) == ("PARD", "STANDALONE"):
         method = "PARD"  # only a mask token in its config tells it from any language model
@@ -76,6 +82,7 @@ def load_drafter(
     else:
         draft = ModelConfig.from_dict(config, source)
         mask = read_mask_token(config, source, draft.vocab_size) if method == "PARD" else None
+        draft = dataclasses.replace(draft, vision=vision(draft))
         drafter = Standalone(Decoder(weights, draft), target.config.vocab_size, mask)
     weights.finish()
     if token_map:

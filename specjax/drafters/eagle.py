@@ -9,6 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
@@ -20,6 +21,7 @@ from specjax.drafters.tree import Shape, Tree
 from specjax.models.cache import KVCache, Pool
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder, Pass, Scratch, Stack
+from specjax.models.image_table import START, Seen
 from specjax.models.layers import Block
 from specjax.models.linear import Linear, RMSNorm
 from specjax.models.sharding import FEATURES
@@ -101,13 +103,14 @@ class Eagle(Drafter):
         return EagleState(self.stack.init(pool), features)
 
     def observe(self, state: EagleState, run: Run) -> EagleState:
-        view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1])
+        view = View.causal(run.page_table, run.starts, run.counts, run.tokens.shape[1], run.images)
         features = self.reduce(run.features)
         last = jnp.take_along_axis(features, run.counts[:, None, None] - 1, 1, mode="clip")
         before = self._feature_before(state, run.page_table, run.starts)
         before = jnp.where(run.continues[:, None, None], jnp.roll(last, 1, 0), before)
         # Only the cache is kept, so the compiler drops the last layer's attention and MLP.
-        cache = self._forward(run.tokens, jnp.concatenate([before, features[:, :-1]], 1), view, state.cache).cache
+        shifted = jnp.concatenate([before, features[:, :-1]], 1)
+        cache = self._forward(run.tokens, shifted, view, state.cache, seen=run.seen).cache
 
         size, end = cache.page_size, (run.starts + run.counts)[:, None]
         newest = (view.positions % size == size - 1) | ((view.positions == end - 1) & run.ends[:, None])
@@ -120,7 +123,7 @@ class Eagle(Drafter):
         if self.mask_hidden is not None:
             return self._in_parallel(state, context, shape, feature), state
 
-        view = View.causal(context.page_table, context.lengths, context.live.astype(jnp.int32), 1)
+        view = View.causal(context.page_table, context.lengths, context.live.astype(jnp.int32), 1, context.images)
         done = self._forward(context.root[:, None], feature, view, state.cache)
         cache = done.cache
         feature, logits = self._read(done, view)
@@ -143,7 +146,7 @@ class Eagle(Drafter):
         is_root = jnp.arange(shape.steps) == 0
         tokens = jnp.where(is_root, context.root[:, None], self.layout.mask_token or 0)
         features = jnp.where(is_root[:, None], feature, self.reduce(self.mask_hidden[...]))
-        view = View.causal(context.page_table, context.lengths, None, shape.steps)
+        view = View.causal(context.page_table, context.lengths, None, shape.steps, context.images)
         _, logits = self._read(self._forward(tokens, features, view, state.cache), view)
         return from_positions(context, shape, logits, self.ids)
 
@@ -157,14 +160,19 @@ class Eagle(Drafter):
         return self.fc(taps) if self.layout.third and self.fc is not None else taps
 
     def inputs(
-        self, tokens: Int[Array, "*T"], features: Float[Array, "*T hidden"]
+        self, tokens: Int[Array, "*T"], features: Float[Array, "*T hidden"], seen: Seen | None = None
     ) -> tuple[Float[Array, "*T hidden"], Float[Array, "*T inputs"]]:
         """The first layer's residual stream, and what its attention reads."""
         if not self.layout.third:
-            mixed = self.fc(jnp.concatenate([self.embed(tokens), features], -1))
+            mixed = self.fc(jnp.concatenate([self._embedded(tokens, seen), features], -1))
             return mixed, mixed
-        embedded, normed = self.pair_norms[0](self.embed(tokens)), self.pair_norms[1](features)
+        embedded, normed = self.pair_norms[0](self._embedded(tokens, seen)), self.pair_norms[1](features)
         return normed if self.layout.norm_before_residual else features, jnp.concatenate([embedded, normed], -1)
+
+    def _embedded(self, tokens: Int[Array, "*T"], seen: Seen | None) -> Float[Array, "*T hidden"]:
+        """With the target's embeddings of images, unless the draft has another width."""
+        text = self.embed(tokens)
+        return seen.embed(text) if seen and seen.vectors.shape[-1] == text.shape[-1] else text
 
     def _feature_before(
         self, state: EagleState, page_table: Int[Array, "B W"], positions: Int[Array, "B"]
@@ -179,9 +187,12 @@ class Eagle(Drafter):
         view: View,
         cache: KVCache,
         scratch: Scratch | None = None,
+        seen: Seen | None = None,
     ) -> Pass:
-        residual, attended = self.inputs(view.pack(tokens), view.pack(features))
-        return self.stack(residual, view._replace(first=1), cache, scratch, attended)
+        residual, attended = self.inputs(*jax.tree.map(view.pack, (tokens, features, seen)))
+        # A row has the coordinates of its feature, which is one position back.
+        images = None if view.images is None else view.images.at[..., START].add(1)
+        return self.stack(residual, view._replace(first=1, images=images), cache, scratch, attended)
 
     def _read(self, done: Pass, view: View) -> tuple[Float[Array, "B Q hidden"], Float[Array, "B Q Vd"]]:
         """The features that the rows hand to their children, and their logits."""

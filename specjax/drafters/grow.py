@@ -58,7 +58,15 @@ def grow(
         mask = jnp.take_along_axis(mask, origins[..., None], 1, mode="clip") | own
         cached = context.lengths + context.live
         positions = jnp.broadcast_to(cached[:, None] + step, (batch, width))
-        view = View(positions, cached[:, None] + keys // width, mask, context.page_table, cached, offset=step * width)
+        view = View(
+            positions,
+            cached[:, None] + keys // width,
+            mask,
+            context.page_table,
+            cached,
+            offset=step * width,
+            images=context.images,
+        )
         frontier = Frontier(jnp.take_along_axis(tokens, picked, 1, mode="clip"), origins, step + 1, view)
         carry, children = expand(carry, frontier)
         tokens = jnp.broadcast_to(children.tokens, (batch, width, k)).reshape(batch, -1)

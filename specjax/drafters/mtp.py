@@ -11,6 +11,7 @@ from specjax.drafters.head import Head
 from specjax.drafters.tree import Shape
 from specjax.errors import ConfigError
 from specjax.models.decoder import FINAL, Decoder, Stack
+from specjax.models.image_table import Seen
 from specjax.models.layers import Block
 from specjax.models.linear import Linear, RMSNorm
 from specjax.models.sharding import FEATURES
@@ -46,7 +47,8 @@ class Mtp(Eagle):
         return taps
 
     def inputs(
-        self, tokens: Int[Array, "*T"], features: Float[Array, "*T hidden"]
+        self, tokens: Int[Array, "*T"], features: Float[Array, "*T hidden"], seen: Seen | None = None
     ) -> tuple[Float[Array, "*T hidden"], Float[Array, "*T hidden"]]:
-        mixed = self.fc(jnp.concatenate([self.pair_norms[0](self.embed(tokens)), self.pair_norms[1](features)], -1))
+        embedded = self.pair_norms[0](self._embedded(tokens, seen))
+        mixed = self.fc(jnp.concatenate([embedded, self.pair_norms[1](features)], -1))
         return mixed, mixed

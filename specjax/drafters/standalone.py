@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.base import Candidates, Context, Drafter, Run
@@ -12,6 +13,7 @@ from specjax.drafters.head import Head
 from specjax.drafters.tree import Shape, Tree
 from specjax.models.cache import KVCache, Pool
 from specjax.models.decoder import Decoder, Scratch
+from specjax.models.image_table import Seen
 from specjax.models.view import View
 
 
@@ -41,6 +43,7 @@ class Standalone(Drafter):
         self.name = "STANDALONE" if mask_token is None else "PARD"
         self.mask_token = mask_token
         self.embed, self.stack, self.norm = model.embed, model.stack, model.norm
+        self.encoder = nnx.data(model.encoder)  # without one, it reads an image as so many placeholders
         # Models of one family pad their vocabulary differently: never propose an id that the target lacks.
         padded = model.config.vocab_size > target_vocab
         self.head = Head(model.head.only(slice(target_vocab)) if padded else model.head)
@@ -74,7 +77,10 @@ class Standalone(Drafter):
             assert run.history is not None
             behind = (read < run.starts).any()
             counts = jnp.where(behind, jnp.minimum(run.starts - read, width), run.counts)
-            return self._feed(state, run.history, run.page_table, read, counts, width)[0], read + counts, behind
+            # What it had left unread is output, which holds no image.
+            seen = Seen(run.seen.where & ~behind, run.seen.vectors) if run.seen and self.encoder is not None else None
+            view = View.causal(run.page_table, read, counts, width, run.images)
+            return self._feed(state, run.history, view, seen)[0], read + counts, behind
 
         first = (run.counts > 0) & ~run.continues
         read = jnp.where(first, jnp.minimum(state.watermarks(run.page_table), run.starts), run.starts)
@@ -105,7 +111,8 @@ class Standalone(Drafter):
         def turn(loop: tuple[StandaloneState, Array, Array]) -> tuple[StandaloneState, Array, Array]:
             state, read, hidden = loop
             counts = jnp.minimum(goal - read, stride)
-            state, rows = self._feed(state, context.history, context.page_table, read, counts, stride + masks)
+            view = View.causal(context.page_table, read, counts, stride + masks, context.images)
+            state, rows = self._feed(state, context.history, view)
             last = jnp.take_along_axis(rows, (counts[:, None] - 1 + jnp.arange(1 + masks))[..., None], 1, mode="clip")
             return state, read + counts, jnp.where(counts[:, None, None] > 0, last, hidden)
 
@@ -115,19 +122,13 @@ class Standalone(Drafter):
         return state, hidden
 
     def _feed(
-        self,
-        state: StandaloneState,
-        history: Int[Array, "B context"],
-        page_table: Int[Array, "B W"],
-        starts: Int[Array, "B"],
-        counts: Int[Array, "B"],
-        width: int,
+        self, state: StandaloneState, history: Int[Array, "B context"], view: View, seen: Seen | None = None
     ) -> tuple[StandaloneState, Float[Array, "B width hidden"]]:
-        """Reads `counts` tokens of the history into the cache. Masks fill the rest of each row."""
-        view = View.causal(page_table, starts, counts, width)
-        real = view.positions < (starts + counts)[:, None]
+        """Reads the view's stored tokens from the history into the cache. Masks fill the rest of each row."""
+        real = view.stored
+        assert real is not None
         tokens = jnp.where(real, jnp.take_along_axis(history, view.positions, 1, mode="clip"), self.mask_token or 0)
-        done = self.stack(self.embed(view.pack(tokens)), view, state.cache)
-        pages, depths = state.pages(page_table, view.positions, real), view.positions % state.cache.page_size + 1
+        done = self.stack(self.embed(view.pack(tokens)), view, state.cache, seen=seen)
+        pages, depths = state.pages(view.page_table, view.positions, real), view.positions % state.cache.page_size + 1
         filled = state.filled.at[pages].max(depths, mode="drop")
         return StandaloneState(done.cache, filled), view.unpack(done.streams[-1])

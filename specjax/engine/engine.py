@@ -12,7 +12,7 @@ from typing import Any, Self
 from specjax import loading
 from specjax.engine import startup
 from specjax.engine.core import Core
-from specjax.engine.encode import encode_chat
+from specjax.engine.encode import encode_chat, encode_chat_with_images, has_images
 from specjax.engine.grammar import Grammars
 from specjax.engine.intake import Intake, Params, Prompt, read_params
 from specjax.engine.processors import check_processors
@@ -20,6 +20,7 @@ from specjax.engine.request import Reply, Request, extend
 from specjax.engine.stats import Stats
 from specjax.engine.worker import Worker
 from specjax.errors import EngineError, RequestError
+from specjax.images import Source
 from specjax.settings import Settings
 from specjax.step.steering import Processor
 
@@ -57,7 +58,7 @@ class Engine:
             self.pair, runner = startup.lead(self.settings, drafter, progress, processors)
         if not runner.plan.caching and not self.settings.disable_radix_cache:
             log.warning("The prefix cache is off, as the drafter has state and does not set state_in_pages")
-        self._intake = Intake(self.settings, runner.plan, self.tokenizer, config.vocab_size, ends, grammars)
+        self._intake = Intake(self.settings, runner.plan, self.tokenizer, config, ends, grammars)
         self._plan, self._worker = runner.plan, Worker(Core(runner), self.settings)
         runner.device.on_lost(self._worker.fail)
         self._close = weakref.finalize(self, self._worker.close)
@@ -78,10 +79,12 @@ class Engine:
         sampling_params: Params | Sequence[Params] = None,
         *,
         input_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        images: Sequence[Source] | Sequence[Sequence[Source]] | None = None,
     ) -> Any:
         """The `Reply` to a prompt (text or ids), or a list of replies to a list of prompts, run as one batch.
 
         With `n` above 1 it is always a list, in which each prompt's choices follow one another.
+        `images` has an image for each of the prompt's placeholders, or such a list for each prompt.
         """
         if (prompt is None) == (input_ids is None):
             raise RequestError("give either prompt or input_ids")
@@ -92,35 +95,57 @@ class Engine:
         params: Any = sampling_params if isinstance(sampling_params, list | tuple) else [sampling_params] * len(prompts)
         if len(params) != len(prompts):
             raise RequestError(f"there are {len(prompts)} prompts but {len(params)} sampling_params")
-        requests = [request for both in zip(prompts, params, strict=True) for request in self.prepare_all(*both)]
+        lists: Any = images if many and images is not None else [images] * len(prompts)
+        if not isinstance(lists, list | tuple) or len(lists) != len(prompts):
+            raise RequestError(f"images must hold a list for each of the {len(prompts)} prompts")
+        each = zip(prompts, params, lists, strict=True)
+        requests = [request for *both, own in each for request in self.prepare_all(*both, images=own)]
         replies = [Reply(text="", output_ids=[], meta_info={}) for _ in requests]
         for index, part in self._run(requests):
             extend(replies[index], part)
         return replies if many or len(replies) > 1 else replies[0]
 
-    def stream(self, prompt: Prompt, sampling_params: Params = None) -> Iterator[Reply]:
+    def stream(
+        self, prompt: Prompt, sampling_params: Params = None, *, images: Sequence[Source] | None = None
+    ) -> Iterator[Reply]:
         """Yields what each step adds. Closing the iterator aborts the request."""
         if (params := read_params(sampling_params)).n > 1:
             raise RequestError("stream yields one choice: for n above 1, use generate or prepare_all")
-        parts = self._run([self.prepare(prompt, params)])
+        parts = self._run([self.prepare(prompt, params, images=images)])
         return (part for _, part in parts)
 
     def chat_prompt(self, messages: Sequence[Mapping[str, Any]], **template_options: Any) -> list[int]:
-        """The ids of a conversation in the model's chat template, ready for the assistant's turn."""
+        """The ids of a conversation in the model's chat template, ready for the assistant's turn.
+
+        A message's content may be a list of parts. The tokens of `{"type": "image", "image": ...}` carry that image.
+        """
+        if has_images(messages) or self._intake.reader:
+            return encode_chat_with_images(self.tokenizer, messages, self._intake.image_reader(), **template_options)
         return encode_chat(self.tokenizer, messages, self.max_tokens, **template_options)
 
     def prepare(
-        self, prompt: Prompt, sampling_params: Params = None, *, request_id: str | None = None, choice: int = 0
+        self,
+        prompt: Prompt,
+        sampling_params: Params = None,
+        *,
+        request_id: str | None = None,
+        choice: int = 0,
+        images: Sequence[Source] | None = None,
     ) -> Request:
         """Tokenises and checks a request for `submit`. Choices of one seed draw independent noise."""
-        return self._intake.requests(prompt, read_params(sampling_params), request_id, [choice])[0]
+        return self._intake.requests(prompt, read_params(sampling_params), request_id, [choice], images)[0]
 
     def prepare_all(
-        self, prompt: Prompt, sampling_params: Params = None, *, request_id: str | None = None
+        self,
+        prompt: Prompt,
+        sampling_params: Params = None,
+        *,
+        request_id: str | None = None,
+        images: Sequence[Source] | None = None,
     ) -> list[Request]:
         """`prepare` for each of the `n` choices, which share their id."""
         params = read_params(sampling_params)
-        return self._intake.requests(prompt, params, request_id, range(params.n))
+        return self._intake.requests(prompt, params, request_id, range(params.n), images)
 
     def submit(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None]) -> None:
         """Starts prepared requests. `on_reply(index, part)` runs on the engine's thread: it must be quick.
@@ -166,6 +191,8 @@ class Engine:
             "max_running_requests": plan.pool.slots,
             "chunked_prefill_size": plan.chunk,
             "page_size": plan.pool.page_size,
+            "max_images": plan.pool.images,
+            "max_image_tokens": max(plan.encoders, default=None),
             "disable_radix_cache": not plan.caching,
             "speculative_algorithm": self.pair.drafter.name,
             "speculative_num_steps": pinned and pinned.steps,

@@ -14,6 +14,8 @@ from specjax.engine.plan import Plan
 from specjax.engine.request import Request
 from specjax.engine.text import TextStream
 from specjax.errors import RequestError
+from specjax.images import ImageReader, ImageToken, Picture, Source, take_pictures
+from specjax.models.config import ModelConfig
 from specjax.settings import Settings
 
 Prompt = str | Sequence[int]
@@ -24,23 +26,47 @@ def read_params(given: Params) -> SamplingParams:
     return given if isinstance(given, SamplingParams) else SamplingParams.from_dict({} if given is None else given)
 
 
+def no_images(settings: Settings) -> RequestError:
+    cause = "max_images is 0" if settings.max_images == 0 else "the model has no image encoder"
+    return RequestError(f"images are not supported, as {cause}")
+
+
 class Intake:
     def __init__(
-        self, settings: Settings, plan: Plan, tokenizer: Any, vocab_size: int, end_ids: list[int], grammars: Grammars
+        self,
+        settings: Settings,
+        plan: Plan,
+        tokenizer: Any,
+        config: ModelConfig,
+        end_ids: list[int],
+        grammars: Grammars,
     ) -> None:
         self._settings, self._plan, self._tokenizer = settings, plan, tokenizer
-        self._vocab_size, self._end_ids = vocab_size, end_ids
+        self._vocab_size, self._end_ids = config.vocab_size, end_ids
         self._seeds, self._grammars = random.Random(settings.random_seed), grammars
         self._spell = functools.cache(lambda token: tokenizer.backend_tokenizer.decode([token], False))
         self.max_tokens = min(plan.pool.context_length, plan.pool.pages * plan.pool.page_size)
+        self.reader = config.vision and ImageReader(config.vision, plan.pool.images, plan.encoders[-1], self.max_tokens)
+
+    def image_reader(self) -> ImageReader:
+        if not self.reader:
+            raise no_images(self._settings)
+        return self.reader
 
     def requests(
-        self, prompt: Prompt, params: SamplingParams, name: str | None, choices: Iterable[int]
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        name: str | None,
+        choices: Iterable[int],
+        images: Sequence[Source] | None = None,
     ) -> list[Request]:
         ids = encode(self._tokenizer, prompt, limit=self.max_tokens) if isinstance(prompt, str) else prompt
         if isinstance(ids, list | tuple) and len(ids) > self.max_tokens:
             self._limit(len(ids), params)  # before every id is looked at
-        ids = token_ids(ids, "the prompt", self._vocab_size)
+        plain = token_ids(ids, "the prompt", self._vocab_size)
+        ids, pictures = self._with_images(ids if isinstance(ids, list | tuple) else plain, plain, images)
+        plain = list(map(int, ids)) if pictures else ids
         if not ids:
             raise RequestError("the prompt is empty")
         limit, stop_ids = self._limit(len(ids), params), self._stop_ids(params)
@@ -53,6 +79,7 @@ class Intake:
             "id": name or uuid.uuid4().hex,
             "seed": self._seeds.getrandbits(64) if params.sampling_seed is None else int(params.sampling_seed),
             "original_logprobs": self._settings.return_original_logprob if original is None else original,
+            "images": pictures,
         }
         requests = [
             Request(
@@ -60,9 +87,9 @@ class Intake:
                 params=params,
                 limit=limit,
                 stop_ids=stop_ids,
-                text=TextStream(decode, ids, params.stop, params.no_stop_trim),
+                text=TextStream(decode, plain, params.stop, params.no_stop_trim),
                 choice=choice,
-                logprobs=LogprobLists(params, ids, self._spell) if params.return_logprob else None,
+                logprobs=LogprobLists(params, plain, self._spell) if params.return_logprob else None,
                 **shared,
             )
             for choice in choices
@@ -74,6 +101,22 @@ class Intake:
             for request in requests:
                 request.grammar = grammar if request is requests[0] else grammar.copy()
         return requests
+
+    def _with_images(
+        self, given: Sequence[int], plain: list[int], images: Sequence[Source] | None
+    ) -> tuple[list[int], dict[int, Picture]]:
+        """The prompt's ids and its images, whether those came with its tokens, from `chat_prompt`, or beside them."""
+        if images is not None and not isinstance(images, list | tuple):
+            raise RequestError(f"images must be a list, got {type(images).__name__}")
+        if not (self.reader or images or ImageToken in map(type, given)):
+            return plain, {}
+        reader = self.image_reader()
+        ids = [own if isinstance(own, ImageToken) else token for own, token in zip(given, plain, strict=True)]
+        ids, pictures = take_pictures(reader.expand(ids, images) if images else ids, reader.vision)
+        reader.check_count(len(pictures))
+        if any(len(picture.pixels) > reader.max_tokens for picture in pictures.values()):
+            raise RequestError(f"an image from another engine exceeds {reader.max_tokens} tokens (max_image_tokens)")
+        return ids, pictures
 
     def _limit(self, length: int, params: SamplingParams) -> int:
         wanted = params.max_new_tokens

@@ -9,6 +9,7 @@ from specjax.drafters.base import Drafter
 from specjax.drafters.tree import PLAIN, Shape
 from specjax.engine import memory
 from specjax.errors import ConfigError
+from specjax.images import MAX_IMAGE_TOKENS, MAX_IMAGES
 from specjax.loading import resolve_backend
 from specjax.models.cache import KVCache, Pool
 from specjax.settings import Settings
@@ -54,6 +55,7 @@ class Plan:
     steered: tuple[Program, ...] = ()  # by ascending batch
     scoring: int = 0  # the rows of the prefill that returns logprobs
     processors: tuple[tuple[str, Processor], ...] = ()
+    encoders: tuple[int, ...] = ()  # the tokens of an image that the encoder is compiled for, ascending
 
     @property
     def processor_names(self) -> list[str]:
@@ -83,6 +85,8 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     backend, reason = resolve_backend(settings.kernels, chip)
     page_size = settings.page_size or (pair.target.config.page_size or (16 if cpu else 64)) * settings.cp_size
     sketch = Pool(slots, context, 1, page_size, backend)
+    if encoders := _encoders(settings, pair, cpu):
+        sketch = dataclasses.replace(sketch, images=settings.max_images or MAX_IMAGES, image_rows=chunk + encoders[-1])
     rejection, prefills = settings.speculative_use_rejection_sampling, _buckets(-(-chunk // tile), cpu)
     steered = () if settings.disable_logit_features else _steered(decodes, cpu)
     scoring = min(prefills[-1], _SCORING_TILES) if steered else 0
@@ -94,7 +98,28 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     kernels = _describe_kernels(settings, pair, pool, reason)
     stateless = not jax.tree.leaves(jax.eval_shape(lambda drafter: drafter.init(pool), pair.drafter))
     caching = not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages)
-    return Plan(pool, chunk, tile, prefills, decodes, rejection, kernels, settings.dp_size, caching, steered, scoring)
+    return Plan(
+        pool,
+        chunk,
+        tile,
+        prefills,
+        decodes,
+        rejection,
+        kernels,
+        settings.dp_size,
+        caching,
+        steered,
+        scoring,
+        encoders=encoders,
+    )
+
+
+def _encoders(settings: Settings, pair: Pair, cpu: bool) -> tuple[int, ...]:
+    if not (vision := pair.target.config.vision):
+        return ()
+    most = settings.max_image_tokens or (1024 if cpu else MAX_IMAGE_TOKENS)
+    most = min(most, max(vision.pixels[1] // vision.side**2, 1))
+    return (*(2**i for i in range(6, 14) if 2**i < most), most)
 
 
 def _steered(decodes: tuple[Program, ...], cpu: bool) -> tuple[Program, ...]:

@@ -10,13 +10,15 @@ from jaxtyping import Array, Int
 
 from specjax.engine import options
 from specjax.engine.plan import Program
+from specjax.models.image_table import FIELDS
 from specjax.sampling import Sampling
 from specjax.step.state import Batch, Chunk, Pair, Round, State
 from specjax.step.steered import steered_step
 from specjax.step.steering import Logprobs, Processor
 from specjax.step.steps import prefill_with
 
-# The columns of a row of input. In prefill, the page table is followed by start, count, final, following and the tile.
+# The columns of a row of input. The page table is followed by the table of images, if the model sees, and in prefill
+# then by start, count, final, following and the tile.
 SLOT, LIMIT, TOP_K, FLOATS, SEEDS, STOPS, TABLE = 0, 1, 2, slice(3, 6), slice(6, 8), slice(8, 16), 16
 TILE = 4
 
@@ -37,6 +39,7 @@ class Step:
     decode: str  # the decode step, as module:name
     sketch: tuple[Pair, State] = field(repr=False)  # the weights and the state, with shapes for leaves
     processors: tuple[Processor, ...] = ()
+    images: int = 0  # rows in a request's table of them
 
     @property
     def storable(self) -> bool:
@@ -51,6 +54,9 @@ class Step:
         sampling = Sampling(temperature, rows[:, TOP_K], top_p, min_p, rows[:, SEEDS])
         table, tile = jnp.split(rows[:, TABLE:], [self.table_width], axis=1)
         batch, trees = Batch(rows[:, SLOT], table, rows[:, LIMIT], rows[:, STOPS], sampling), []
+        if self.images:
+            images, tile = jnp.split(tile, [self.images * FIELDS], axis=1)
+            batch = batch._replace(images=images.reshape(len(rows), -1, FIELDS))
         done: Round
         if not (program := self.program):
             chunk = Chunk(batch, tile[:, TILE:], tile[:, 0], tile[:, 1], tile[:, 2] > 0, tile[:, 3])

@@ -1,7 +1,7 @@
 """One request's life on the host. All stops, usage and streaming are decided here."""
 
 import time
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
@@ -9,6 +9,7 @@ from specjax.engine.grammar import Grammar
 from specjax.engine.logprobs import LogprobLists
 from specjax.engine.params import SamplingParams
 from specjax.engine.text import TextStream
+from specjax.images import Picture
 
 
 class Reply(TypedDict):
@@ -33,6 +34,7 @@ class Request:
     grammar: Grammar | None = None
     logprobs: LogprobLists | None = None
     original_logprobs: bool = False
+    images: Mapping[int, Picture] = field(default_factory=dict)  # by the position of their first token
 
     output: list[int] = field(default_factory=list)
     finish_reason: dict[str, Any] | None = None

@@ -11,6 +11,7 @@ from tqdm.auto import tqdm
 
 from specjax.engine import options
 from specjax.engine.device import Device, Job
+from specjax.engine.gallery import Gallery, encoder_jobs
 from specjax.engine.lockstep import Link
 from specjax.engine.params import MAX_LOGPROB_IDS
 from specjax.engine.plan import Plan, Program
@@ -30,6 +31,7 @@ from specjax.engine.programs import (
     result_of,
 )
 from specjax.engine.scheduler import Seat, Tile
+from specjax.models.image_table import FIELDS
 from specjax.sampling import seed_words
 from specjax.step.state import Pair, State
 
@@ -43,7 +45,7 @@ def jobs(plan: Plan, sketch: tuple[Pair, State], decode: str = "specjax:decode_s
 
     def step(program: Program | None) -> Step:
         processors = tuple(function for _, function in plan.processors) if program and program.steered else ()
-        return Step(program, plan.pool.table_width, plan.rejection, decode, sketch, processors)
+        return Step(program, plan.pool.table_width, plan.rejection, decode, sketch, processors, plan.pool.images)
 
     found: dict[Key, Job] = {size: (step(None), (_padding(plan, size),)) for size in plan.prefills}
     found |= {program: (step(program), (_padding(plan, program),)) for program in plan.decodes}
@@ -54,12 +56,18 @@ def jobs(plan: Plan, sketch: tuple[Pair, State], decode: str = "specjax:decode_s
         found[_SCORING] = (step(None), (_padding(plan, plan.scoring), _no_ids(plan)))
     if plan.caching:
         found[_RECALL] = (Recall(sketch[1]), (_no_history(plan),))
+    found.update(encoder_jobs(plan, sketch).items())
     return found
+
+
+def _columns(plan: Plan) -> int:
+    """Of a row that describes a request."""
+    return TABLE + plan.pool.table_width + plan.pool.images * FIELDS
 
 
 def _padding(plan: Plan, key: Program | int) -> Int[np.ndarray, "rows columns"]:
     size, tile = (key.batch, 0) if isinstance(key, Program) else (key, TILE + plan.tile)
-    rows = np.zeros((plan.ranks * size, TABLE + plan.pool.table_width + tile), np.int32)
+    rows = np.zeros((plan.ranks * size, _columns(plan) + tile), np.int32)
     rows[:, SLOT] = -1
     return rows
 
@@ -103,7 +111,8 @@ class Runner:
         self.device = Device(pair, plan.pool, link)
         self._jobs = jobs(plan, self.device.sketch, decode)
         self.device.compile(self._jobs, progress)
-        self._columns = TABLE + plan.pool.table_width
+        self._columns, self._gallery = _columns(plan), Gallery(plan, self.device.launch)
+        self._images = slice(self._columns - plan.pool.images * FIELDS, self._columns)
         self._rows = np.zeros((plan.ranks, plan.pool.slots, self._columns), np.int32)
         self._described: dict[tuple[int, int], Seat] = {}  # whom each row describes
         self._options: dict[tuple[int, int], np.ndarray] = {}  # and their options, once a steered round needs them
@@ -127,6 +136,8 @@ class Runner:
             following = seat.tokens[start + len(tokens)] if seat.request.steered else -1
             described = [start, len(tokens), final, following, *tokens]
             rows[row, : self._columns + len(described)] = np.concatenate([self._row(seat), described])
+        if self.plan.encoders:
+            rows[list(tiles), self._images] = [table.ravel() for table in self._gallery.show(tiles.values())]
         if not scoring:
             return result_of(self.device.launch(size, rows))
         ids = _no_ids(self.plan)
@@ -182,6 +193,7 @@ class Runner:
             row[SEEDS] = seed_words(request.seed, request.choice)
             # The host checks every stop; knowing the first few only spares the device a round.
             row[STOPS] = [*request.stop_ids, *[-1] * 8][:8]
+            row[self._images] = self._gallery.table(seat).ravel()
         if seat.described < len(seat.pages):
             row[TABLE + seat.described : TABLE + len(seat.pages)] = seat.pages[seat.described :]
             seat.described = len(seat.pages)

@@ -14,6 +14,8 @@ from specjax.settings import Settings
 
 log = logging.getLogger(__name__)
 
+MAX_IMAGE_BYTES = 2**32  # of the pixels of all open requests: a small file can be a large image
+
 
 class Worker:
     def __init__(self, core: Core, settings: Settings) -> None:
@@ -49,6 +51,10 @@ class Worker:
                 raise RequestError("a request can be submitted only once: prepare another")
             if limited and len(self._open) + len(requests) > most + plan.pool.slots * plan.ranks:
                 raise QueueFullError(f"the queue is full: at most {most} requests may wait (max_queued_requests)")
+            if limited and self._open and any(request.images for request in requests):
+                pictures = {picture for request in (*self._open, *requests) for picture in request.images.values()}
+                if sum(picture.pixels.nbytes for picture in pictures) > MAX_IMAGE_BYTES:
+                    raise QueueFullError(f"the queue is full: open requests may hold {MAX_IMAGE_BYTES} bytes of images")
             for index, request in enumerate(requests):
                 request.on_reply, self._open[request] = functools.partial(deliver, index, request), None
             self._for_each(self.core.add, requests)

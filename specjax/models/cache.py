@@ -34,6 +34,8 @@ class Pool:
     pages: int
     page_size: int
     backend: Backend = "reference"
+    images: int = 0  # in a request, at most
+    image_rows: int = 0  # encoded tokens of images that can wait for prefill
 
     @property
     def table_width(self) -> int:

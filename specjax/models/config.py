@@ -4,10 +4,13 @@ import dataclasses
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from specjax.errors import ConfigError
 from specjax.models.rope import Rope, rope_options
+
+if TYPE_CHECKING:
+    from specjax.models.vision_config import Vision
 
 _GROUPED = {"norm_topk_prob": True, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
 _HYBRIDS = ("qwen3_next", "qwen3_5", "qwen3_5_moe")
@@ -23,6 +26,16 @@ FAMILIES: dict[str, dict[str, Any]] = {
     | {"first_k_dense_replace": 3, "n_group": 8, "topk_group": 4, "routed_scaling_factor": 2.5, "q_lora_rank": 1536},
     "gpt_oss": {"head_dim": 64, "rms_norm_eps": 1e-5, "attention_bias": True, "rope_theta": 150000},
     **{family: {"head_dim": 256, "norm_topk_prob": True} for family in _HYBRIDS},
+    "qwen2_5_vl": {"rms_norm_eps": 1e-5, "rope_theta": 1e6, "max_window_layers": 80},
+    "qwen3_vl": {"head_dim": 128, "rope_theta": 5e5},
+    "qwen3_vl_moe": {"rope_theta": 5e5},
+}
+# The families that see: the one that each is without its encoder, and its default sections of M-RoPE.
+_SEEING = {
+    "qwen2_5_vl": ("qwen2", (16, 24, 24)),
+    "qwen3_vl": ("qwen3", (24, 20, 20)),
+    "qwen3_vl_moe": ("qwen3_moe", (24, 20, 20)),
+    **{family: (family, (11, 11, 10)) for family in ("qwen3_5", "qwen3_5_moe")},
 }
 
 
@@ -102,6 +115,7 @@ class ModelConfig:
     sparse: tuple[bool, ...]  # for each layer, whether the mixture replaces its MLP
     mtp_layers: int  # that the checkpoint may hold after its last layer
     scale_block: tuple[int, ...]  # of an FP8 checkpoint's matrices
+    vision: "Vision | None" = None  # the image encoder, if it is to be loaded
 
     @property
     def layers(self) -> int:
@@ -139,11 +153,11 @@ def positive(config: Mapping[str, Any], key: str, default: int | None = None) ->
 def _parse(config: Mapping[str, Any]) -> ModelConfig:
     if config.get("index_topk"):
         raise ConfigError("DeepSeek-V3.2's sparse indexer (index_topk) is not supported")
-    if config.get("model_type") in _HYBRIDS:  # Qwen3.5 wraps its text model, beside a vision encoder
-        config = {**(config.get("text_config") or {}), **config}
     if (family := str(config.get("model_type")).removesuffix("_text")) not in FAMILIES:
         raise ConfigError(f"model_type {config.get('model_type')!r} is not supported ({', '.join(FAMILIES)} are)")
     config = FAMILIES[family] | dict(config)
+    if family in _SEEING:
+        family, config = _SEEING[family][0], _text_model(config, family)
     if config.get("hidden_act", "silu") not in ("silu", "swish"):
         raise ConfigError(f"hidden_act {config['hidden_act']!r} is not supported (silu is)")
     glm, latent = family == "glm4_moe", _latent(config) if family == "deepseek_v3" else None
@@ -186,6 +200,14 @@ def _parse(config: Mapping[str, Any]) -> ModelConfig:
         mtp_layers=int(config["num_nextn_predict_layers"] or 0) if glm or latent else int(hybrid),
         scale_block=_scale_block(config.get("quantization_config"), family),
     )
+
+
+def _text_model(config: Mapping[str, Any], family: str) -> dict[str, Any]:
+    """The language model's keys, which may be wrapped in `text_config`, with what its family leaves unsaid."""
+    text = {**config, **(config.get("text_config") or {})}
+    rope = {"mrope_section": _SEEING[family][1], **rope_options(text), "mrope_interleaved": family != "qwen2_5_vl"}
+    tied = config.get("tie_word_embeddings") or text.get("tie_word_embeddings")
+    return text | {"rope_parameters": rope, "rope_scaling": None, "tie_word_embeddings": tied, "norm_topk_prob": True}
 
 
 def _latent(config: Mapping[str, Any]) -> Latent:

@@ -13,6 +13,8 @@ from kernels_pallas import mesh
 from specjax.models.cache import KV, KVCache, Pool
 from specjax.models.config import ModelConfig
 from specjax.models.delta_rule import Steps
+from specjax.models.encoder import Encoder
+from specjax.models.image_table import Seen
 from specjax.models.layers import Block
 from specjax.models.layouts import translate
 from specjax.models.linear import Embedding, Linear, RMSNorm
@@ -64,15 +66,20 @@ class Stack(nnx.Module):
         cache: KVCache,
         scratch: Scratch | None = None,
         attended: Float[Array, "T inputs"] | None = None,
+        seen: Seen | None = None,
     ) -> Pass:
-        """Runs the layers. The first one's attention reads `attended` in place of `x`, if given."""
-        rope = self.config.rope.table(view.pack(view.positions))
-        x, attended = jax.tree.map(whole, (x, attended))
+        """Runs the layers. The first one's attention reads `attended` in place of `x`, if given.
+
+        `seen` is for a language model, whose `x` are embeddings: its images take the place of their tokens'.
+        """
+        rope, seen = view.turns(self.config.rope), jax.tree.map(view.pack, seen)
+        x, attended = jax.tree.map(whole, (seen.embed(x) if seen else x, attended))
         streams, kvs = [x], []
         for layer, block in enumerate(self.blocks):
             source = x if layer or attended is None else attended
             place = self.config.recurrent[:layer].count(self.config.recurrent[layer])  # among the layers of its kind
             x, kv, cache = block(x, source, view, rope, cache, place, scratch[layer] if scratch else None)
+            x = seen.deepen(x, layer) if seen else x
             streams.append(whole(x))  # gathered only if it is read
             kvs.append(kv)
         return Pass(streams, kvs, cache)
@@ -106,9 +113,17 @@ class Decoder(nnx.Module):
             self.head = Linear([self.embed.weight[...]], [], weights.backend, VOCAB, weights.shards, vocab)
         else:
             self.head = Linear.load(weights, {"lm_head": vocab}, hidden, splits=[VOCAB])
+        self.encoder = nnx.data(Encoder(weights, config.vision) if config.vision else None)
 
-    def __call__(self, tokens: Int[Array, "B Q"], view: View, cache: KVCache, scratch: Scratch | None = None) -> Pass:
-        return self.stack(self.embed(view.pack(tokens)), view, cache, scratch)
+    def __call__(
+        self,
+        tokens: Int[Array, "B Q"],
+        view: View,
+        cache: KVCache,
+        scratch: Scratch | None = None,
+        seen: Seen | None = None,
+    ) -> Pass:
+        return self.stack(self.embed(view.pack(tokens)), view, cache, scratch, seen=seen)
 
     @jax.jit
     def read(self, tokens: Int[Array, "T"]) -> Pass:

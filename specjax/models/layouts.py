@@ -24,9 +24,11 @@ def translate(checkpoint: Checkpoint, config: ModelConfig) -> None:
     if config.mixture:
         for name in holders(".down_proj") + holders(".down_proj_blocks"):
             _unfuse(checkpoint, name, config.mixture, config.hidden_size)
+    if config.rope.axes:
+        checkpoint.allow("visual.")
     if config.recurrence:
-        checkpoint.allow("mtp.", "visual.")
-        for name in [name for name in checkpoint.shapes if re.search(r"(?<!linear_attn\.)norm\w*\.weight$", name)]:
+        checkpoint.allow("mtp.")
+        for name in filter(re.compile(r"(?!visual\.).*(?<!linear_attn\.)norm\w*\.weight").fullmatch, checkpoint.shapes):
             checkpoint.wrap(name, lambda read: lambda index: 1 + read(index).astype(np.float32))
         for name in holders(".q_proj.weight"):  # each head's query, and then its gate
             parts = {f"{name}.q_proj.weight": config.head_dim, f"{name}.gate_proj.weight": config.head_dim}
@@ -63,15 +65,20 @@ def _unfuse(checkpoint: Checkpoint, name: str, mixture: Mixture, hidden: int) ->
     """Takes apart a layer's stacked experts. gpt-oss also interleaves gate and up, and has biases."""
     count, width, oss = mixture.count, mixture.width, bool(mixture.limit)
 
+    # gpt-oss and Qwen3-VL store inputs first. The two stacks cannot both be square, so their shapes tell.
+    stored_shapes = [checkpoint.shapes.get(f"{name}.{part}_proj") for part in ("gate_up", "down")]
+    transposed = oss or stored_shapes == [(count, hidden, 2 * width), (count, width, hidden)]
+
     def stacks(part: str, outputs: int, inputs: int) -> dict[str, Read]:
-        if not oss:
+        if not transposed:
             return {"weight": checkpoint.open(part, (count, outputs, inputs))}
-        bias, blocks = checkpoint.open(f"{part}_bias", (count, outputs)), (count, outputs, inputs // 32)
+        bias = {"bias": checkpoint.open(f"{part}_bias", (count, outputs))} if oss else {}
+        blocks = (count, outputs, inputs // 32)
         if f"{part}_blocks" in checkpoint:
             packed = checkpoint.open(f"{part}_blocks", (*blocks, 16)), checkpoint.open(f"{part}_scales", blocks)
-            return {"weight": mxfp4(*packed), "bias": bias}
+            return {"weight": mxfp4(*packed), **bias}
         stored = checkpoint.open(part, (count, inputs, outputs))
-        return {"weight": lambda index: stored((index[0], index[2], index[1])).swapaxes(1, 2), "bias": bias}
+        return {"weight": lambda index: stored((index[0], index[2], index[1])).swapaxes(1, 2), **bias}
 
     both, down = stacks(f"{name}.gate_up_proj", 2 * width, hidden), stacks(f"{name}.down_proj", hidden, width)
     rows = range(2 * width)

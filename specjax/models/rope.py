@@ -22,6 +22,7 @@ class Rope:
     gain: float = 1.0  # YaRN scales queries and keys
     reach: int = 0  # the context that a scaling provides, where a config may understate it
     still: int = 0  # further pairs in a head, which do not turn
+    axes: tuple[int, ...] = ()  # M-RoPE: for each frequency, whether it follows time (0), the row or the column
 
     @classmethod
     def from_config(cls, config: Mapping[str, Any], head_dim: int, context: int, partial: float) -> "Rope":
@@ -35,14 +36,16 @@ class Rope:
         kind = options.get("rope_type") or options.get("type") or "default"
         if kind == "default":
             kind = options.get("type") or kind
+        kind = "default" if kind == "mrope" and options.get("mrope_section") else kind
         share = options.get("partial_rotary_factor") or config.get("partial_rotary_factor") or partial or 1
         if share != 1 and not (partial and 0 < share < 1 and int(head_dim * share) % 2 == 0):
             raise ConfigError(f"partial_rotary_factor {share} is not supported for this model_type and head size")
         still, head_dim = (head_dim - int(head_dim * share)) // 2, int(head_dim * share)
         theta = float(options.get("rope_theta") or config.get("rope_theta") or 10000)
         base = theta ** -(np.arange(0, head_dim, 2) / head_dim)
+        axes = _axes(options, len(base))
         if kind == "default":
-            return cls(tuple(base), still=still)
+            return cls(tuple(base), still=still, axes=axes)
         if kind not in ("linear", "llama3", "yarn"):
             raise ConfigError(f"rope_type {kind!r} is not supported (default, linear, llama3 and yarn are)")
 
@@ -57,14 +60,16 @@ class Rope:
             kept, gain = _yarn(options, head_dim, theta, trained, factor)
             reach = int(trained * factor)
         kept = kept.clip(0, 1)
-        return cls(tuple(base * (kept + (1 - kept) / factor)), gain, reach, still)
+        return cls(tuple(base * (kept + (1 - kept) / factor)), gain, reach, still, axes)
 
-    def table(self, positions: Int[Array, "T"]) -> Float[Array, "2 T half"]:
-        """The cosines and sines of these positions."""
-        angles = positions[..., None].astype(jnp.float32) * np.asarray(self.frequencies, np.float32)
+    def table(self, positions: Int[Array, "T *axes"], spatial: bool = False) -> Float[Array, "2 T half"]:
+        """The cosines and sines of these positions, which are M-RoPE's three coordinates if `spatial`."""
+        if spatial:
+            turns = sum(positions[..., axis, None] * (np.array(self.axes) == axis) for axis in range(3))
+        angles = jnp.float32(turns if spatial else positions[..., None]) * np.asarray(self.frequencies, np.float32)
         cos, sin = jnp.cos(angles) * self.gain, jnp.sin(angles) * self.gain
         if self.still:
-            rest = jnp.zeros((*positions.shape, self.still))
+            rest = jnp.zeros((*angles.shape[:-1], self.still))
             cos, sin = jnp.concatenate([cos, rest + 1], -1), jnp.concatenate([sin, rest], -1)
         return jnp.stack([cos, sin])
 
@@ -76,6 +81,17 @@ class Rope:
         heads = rows.reshape(-1, 2 * (pairs + self.still), *rows.shape[1:])
         first, second, rest, more = jnp.split(heads, [pairs, 2 * pairs, 2 * pairs + self.still], 1)
         return jnp.concatenate([first, rest, second, more], 1).reshape(rows.shape)
+
+
+def _axes(options: Mapping[str, Any], pairs: int) -> tuple[int, ...]:
+    if not (sections := options.get("mrope_section")):
+        return ()
+    interleaved = options.get("mrope_interleaved")
+    if len(sections) != 3 or not (interleaved or sum(sections) == pairs):
+        raise ConfigError(f"mrope_section must be three numbers that sum to {pairs}, got {sections!r}")
+    if interleaved:  # the axes take turns, and time has all that is left
+        return tuple(pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs))
+    return tuple(axis for axis, size in enumerate(sections) for _ in range(size))
 
 
 def _yarn(

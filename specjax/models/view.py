@@ -3,7 +3,10 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
+
+from specjax.models.image_table import ImageTable, coordinates
+from specjax.models.rope import Rope
 
 
 class Packing(NamedTuple):
@@ -33,10 +36,16 @@ class View(NamedTuple):
     offset: int | Int[Array, ""] = 0  # where these tokens' keys go among the scratch keys
     stored: Bool[Array, "B Q"] | None = None  # tokens that each layer writes to the cache before it attends
     packing: Packing | None = None
+    images: ImageTable | None = None
 
     @classmethod
     def causal(
-        cls, page_table: Int[Array, "B W"], starts: Int[Array, "B"], counts: Int[Array, "B"] | None, width: int
+        cls,
+        page_table: Int[Array, "B W"],
+        starts: Int[Array, "B"],
+        counts: Int[Array, "B"] | None,
+        width: int,
+        images: ImageTable | None = None,
     ) -> "View":
         """Consecutive tokens from `starts`, of which the first `counts` are stored (none if None).
 
@@ -46,7 +55,13 @@ class View(NamedTuple):
         positions = starts[:, None] + column
         mask = jnp.broadcast_to(column[:, None] >= column, (len(starts), width, width))
         stored = None if counts is None else column < counts[:, None]
-        return cls(positions, positions, mask, page_table, starts, stored=stored)
+        return cls(positions, positions, mask, page_table, starts, stored=stored, images=images)
+
+    def turns(self, rope: Rope) -> Float[Array, "2 T half"]:
+        """RoPE's table for these tokens. Without M-RoPE, an image's tokens are counted like any others."""
+        if self.images is None or not rope.axes:
+            return rope.table(self.pack(self.positions))
+        return rope.table(self.pack(coordinates(self.images, self.positions)), spatial=True)
 
     def pack(self, grid: Array) -> Array:
         """[B, Q, ...] to [T, ...]."""

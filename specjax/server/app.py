@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import time
+from collections.abc import Awaitable, Callable
 from typing import Annotated, Any
 
 from fastapi import Query, Request, Response
@@ -13,13 +14,15 @@ from starlette.requests import ClientDisconnect
 
 from specjax.engine.encode import encode
 from specjax.engine.engine import Engine
+from specjax.engine.intake import no_images
 from specjax.engine.params import token_ids
-from specjax.errors import EngineError, QueueFullError, RequestError
+from specjax.errors import ConfigError, EngineError, QueueFullError, RequestError
 from specjax.server import body, schemas
 from specjax.server.call import MAX_REQUESTS, Call, is_batch
 from specjax.server.chat import ChatCompletion
 from specjax.server.completions import Completion
 from specjax.server.conversation import chat_prompt
+from specjax.server.fetch import Fetcher
 from specjax.server.generate import Generate
 from specjax.server.metrics import Metrics
 from specjax.server.page import page_response
@@ -36,7 +39,7 @@ _STATUS = {RequestError: 400, ClientDisconnect: 400, QueueFullError: 429, Engine
 
 
 def create_app(engine: Engine, settings: ServerSettings) -> App:
-    app, metrics = App(secured=bool(settings.api_key)), Metrics(engine, settings.model_name)
+    app, metrics = App(bool(settings.api_key), _image_fetcher(engine, settings)), Metrics(engine, settings.model_name)
     for kind in (*_STATUS, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, _on_error)
     _add_generation(app, engine, settings, metrics)
@@ -46,6 +49,21 @@ def create_app(engine: Engine, settings: ServerSettings) -> App:
     if engine.settings.disable_logit_features and engine.generation_config.get("repetition_penalty") not in (None, 1):
         log.warning("The model's default repetition_penalty is not applied, because of --disable-logit-features")
     return app
+
+
+def _image_fetcher(engine: Engine, settings: ServerSettings) -> Callable[[body.WithImages], Awaitable[None]]:
+    most, fetcher = engine.info()["max_images"], Fetcher(settings.allowed_media_domains)
+    if settings.allowed_media_domains and not most:
+        raise ConfigError(f"allowed_media_domains is set, but {settings.model_path} is served without an image encoder")
+
+    async def fetch(parsed: body.WithImages) -> None:
+        if not most:
+            raise no_images(engine.settings)
+        if (count := len(parsed.urls())) > most:
+            raise RequestError(f"the body has {count} images, but the limit is {most} (max_images)")
+        await parsed.fetch(fetcher)
+
+    return fetch
 
 
 def _add_generation(app: App, engine: Engine, settings: ServerSettings, metrics: Metrics) -> None:
@@ -139,7 +157,11 @@ def _add_information(app: App, engine: Engine, settings: ServerSettings, metrics
     @app.get("/get_model_info")
     async def model_info() -> Response:
         paths = {"model_path": settings.model_path, "tokenizer_path": settings.tokenizer_path or settings.model_path}
-        return json_response(paths | {"is_generation": True, "has_chat_template": bool(engine.tokenizer.chat_template)})
+        has = {
+            "has_chat_template": engine.tokenizer.chat_template,
+            "has_image_understanding": engine.info()["max_images"],
+        }
+        return json_response(paths | {"is_generation": True} | {key: bool(value) for key, value in has.items()})
 
 
 def _add_control(app: App, engine: Engine, profiler: Profiler) -> None:

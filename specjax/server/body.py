@@ -5,10 +5,11 @@ import math
 from typing import Any, ClassVar, TypeVar
 
 from fastapi import HTTPException, Request
-from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, PrivateAttr, ValidationError, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from specjax.errors import RequestError
+from specjax.server.fetch import Fetcher, image_bytes
 
 MAX_BYTES, MAX_DEPTH = 16 * 2**20, 64
 
@@ -35,6 +36,22 @@ class Body(BaseModel):
     def given(self, *names: str) -> dict[str, Any]:
         """Those of these fields that are not null."""
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class WithImages(Body):
+    """A body that may name images."""
+
+    _fetched: dict[str, bytes] = PrivateAttr(default_factory=dict)  # by URL
+
+    def urls(self) -> dict[str, str]:
+        """Of its images, by the names of their fields."""
+        return {}
+
+    async def fetch(self, fetcher: Fetcher) -> None:
+        self._fetched = await fetcher.fetch(self.urls())
+
+    def image(self, url: str, name: str) -> bytes:
+        return image_bytes(url, name, self._fetched)
 
 
 B = TypeVar("B", bound=Body)

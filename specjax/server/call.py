@@ -43,14 +43,19 @@ def is_batch(prompt: Any) -> bool:
     return isinstance(prompt, list) and bool(prompt) and isinstance(prompt[0], str | list)
 
 
-def prepare(engine: Engine, prompts: Sequence[Prompt], params: Sequence[Mapping[str, Any]]) -> list[Request]:
+def prepare(
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    params: Sequence[Mapping[str, Any]],
+    images: Sequence[Sequence[bytes]] = (),
+) -> list[Request]:
     """`n` requests for each prompt, with those of one prompt side by side."""
     if len(prompts) * (n := params[0].get("n") or 1) > MAX_REQUESTS:
         raise RequestError(f"{len(prompts)} prompts times n = {n} exceed the limit of {MAX_REQUESTS} completions")
     requests = []
     for index, (prompt, options) in enumerate(zip(prompts, params, strict=True)):
         try:
-            requests += engine.prepare_all(prompt, options)
+            requests += engine.prepare_all(prompt, options, images=images[index] if images else None)
         except RequestError as error:
             raise RequestError(f"item {index}: {error}" if len(prompts) > 1 else str(error)) from None
     return requests

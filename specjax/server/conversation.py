@@ -8,7 +8,7 @@ from typing import Any
 from specjax.engine.engine import Engine
 from specjax.errors import RequestError
 from specjax.server.body import read_json
-from specjax.server.schemas import Conversation, Message
+from specjax.server.schemas import Conversation, Message, TextPart
 
 # Most templates write a call's arguments with `tojson`. DeepSeek's join them to other text.
 _ARGUMENTS_AS_SENT = re.compile(r"\['arguments'\]\s*\+")
@@ -33,14 +33,25 @@ def chat_prompt(engine: Engine, messages: Sequence[Message], body: Conversation)
         variables["tools"] = [
             tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools
         ]
-    turns = [_turn(message, f"messages[{i}]", template) for i, message in enumerate(messages)]
+    turns = [_turn(message, f"messages[{i}]", template, body) for i, message in enumerate(messages)]
     return engine.chat_prompt(turns, **variables)
 
 
-def _turn(message: Message, name: str, template: str) -> dict[str, Any]:
-    content = message.content
-    if isinstance(content, list):
-        content = "\n".join(part.text for part in content)
+def _content(message: Message, name: str, body: Conversation) -> str | list[dict[str, Any]] | None:
+    """Text, unless it has images: only a template that knows those takes a list."""
+    if not isinstance(message.content, list):
+        return message.content
+    parts: list[dict[str, Any]] = [
+        {"type": "text", "text": part.text}
+        if isinstance(part, TextPart)
+        else {"type": "image", "image": body.image(part.image_url.url, f"{name}.content[{i}].image_url.url")}
+        for i, part in enumerate(message.content)
+    ]
+    return parts if any("image" in part for part in parts) else "\n".join(part["text"] for part in parts)
+
+
+def _turn(message: Message, name: str, template: str, body: Conversation) -> dict[str, Any]:
+    content = _content(message, name, body)
     reasoning = message.reasoning_content or message.reasoning
     if content is None and not message.tool_calls and message.role != "assistant":
         raise RequestError(f"{name}.content is required")

@@ -6,7 +6,7 @@ from specjax.engine.engine import Engine
 from specjax.engine.request import Reply
 from specjax.errors import RequestError
 from specjax.server.call import MAX_REQUESTS, Call, is_batch, prepare, to_json
-from specjax.server.schemas import GenerateBody
+from specjax.server.schemas import GenerateBody, named_urls
 
 _LOGPROB_OPTIONS = (
     "return_logprob", "logprob_start_len", "top_logprobs_num", "token_ids_logprob", "return_text_in_logprobs",
@@ -24,7 +24,8 @@ class Generate(Call):
         params = _params(body, len(prompts))
         if len({item.get("n") or 1 for item in params}) > 1:
             raise RequestError("n must be the same in all sampling_params")
-        self.requests, self.stream = prepare(engine, prompts, params), bool(body.stream)
+        images = _images(body, len(prompts)) if is_batch(given) else [_read(body, body.urls())]
+        self.requests, self.stream = prepare(engine, prompts, params, images), bool(body.stream)
         self._many = len(self.requests) > 1 or is_batch(given)
         self._name(body.rid or self.requests[0].id)
         self._incremental = incremental
@@ -56,6 +57,19 @@ class Generate(Call):
             raise RequestError(f"rid must have one entry for each of the {len(self.requests)} completions")
         for request, name in zip(self.requests, rid, strict=True):
             request.id = name
+
+
+def _read(body: GenerateBody, urls: dict[str, str]) -> list[bytes]:
+    return [body.image(url, name) for name, url in urls.items()]
+
+
+def _images(body: GenerateBody, prompts: int) -> list[list[bytes]]:
+    """Those of each prompt of a batch."""
+    if not body.urls():
+        return []
+    if not isinstance(body.image_data, list) or len(body.image_data) != prompts:
+        raise RequestError(f"image_data must have one entry for each of the {prompts} prompts")
+    return [_read(body, named_urls(entry, f"image_data[{i}]")) for i, entry in enumerate(body.image_data)]
 
 
 def _params(body: GenerateBody, prompts: int) -> list[dict[str, Any]]:

@@ -1,17 +1,19 @@
 """Routes that take a JSON body: it is read within limits, checked off the event loop, and shown in the schema."""
 
 import asyncio
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, cast
 
 from fastapi import FastAPI, Request, Response
 from fastapi.openapi.utils import get_openapi
 from pydantic.json_schema import models_json_schema
 
 from specjax.server import body
-from specjax.server.body import B, Body
+from specjax.server.body import B, Body, WithImages
 from specjax.server.gate import PUBLIC
 
+_DECODERS = 4  # threads for bodies with images, which so keep neither much memory nor other bodies waiting
 _REFERENCE = "#/components/schemas/{model}"
 _ERROR = {
     "type": "object",
@@ -29,11 +31,12 @@ _ERROR = {
 class App(FastAPI):
     """FastAPI would parse a body of any size on the event loop, where it holds up every stream."""
 
-    def __init__(self, secured: bool) -> None:
+    def __init__(self, secured: bool, fetch_images: Callable[[WithImages], Awaitable[None]]) -> None:
         # FastAPI's documentation pages would load scripts from other hosts.
         super().__init__(title="specjax", version="1", docs_url=None, redoc_url=None)
         self._bodies: list[type[Body]] = []
-        self._secured = secured
+        self._secured, self._fetch_images = secured, fetch_images
+        self._decoders = ThreadPoolExecutor(_DECODERS, "specjax-images")
 
     def take(
         self, schema: type[B], *paths: str, respond: Callable[[Any], Response], streams: bool = False
@@ -44,9 +47,16 @@ class App(FastAPI):
         responses: Any = {200: {"content": {"text/event-stream": {}}}} if streams else None
 
         def add(function: Callable[[B], Any]) -> None:
+            def unless_it_has_images(data: bytes | bytearray) -> Any:
+                parsed = body.parse(data, schema)
+                return parsed if isinstance(parsed, WithImages) and parsed.urls() else function(parsed)
+
             async def endpoint(request: Request) -> Response:
-                data = await body.receive(request) or b"{}"
-                return respond(await asyncio.to_thread(lambda: function(body.parse(data, schema))))
+                result = await asyncio.to_thread(unless_it_has_images, await body.receive(request) or b"{}")
+                if isinstance(result, WithImages):
+                    await self._fetch_images(result)
+                    result = await asyncio.wrap_future(self._decoders.submit(function, cast(B, result)))
+                return respond(result)
 
             for path in paths:
                 self.post(

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar, Literal, TypeVar
 from pydantic import Field
 
 from specjax.engine.params import MAX_CHOICES, MAX_LOGPROBS
-from specjax.server.body import Body
+from specjax.server.body import Body, WithImages
 
 MAX_MESSAGES, MAX_TOOLS, MAX_RID_LENGTH = 2**14, 1024, 256
 
@@ -48,10 +48,13 @@ class GenerateSampling(Sampling):
     structural_tag: str | Json | None = None
 
 
-class GenerateBody(Body):
-    NOT_BUILT: ClassVar = {"return_hidden_states": False, "return_routed_experts": False, "image_data": []}
+class GenerateBody(WithImages):
+    NOT_BUILT: ClassVar = {"return_hidden_states": False, "return_routed_experts": False}
     text: str | List[str] | None = None
     input_ids: List[int] | List[List[int]] | None = None
+    image_data: str | List[str | List[str] | None] | None = Field(
+        default=None, description="A URL for each of the prompt's image placeholders, or such an entry for each prompt"
+    )
     sampling_params: GenerateSampling | List[GenerateSampling] | None = None
     stream: bool | None = None
     rid: Rid | List[Rid] | None = None
@@ -60,6 +63,15 @@ class GenerateBody(Body):
     top_logprobs_num: int | List[int] | None = None
     token_ids_logprob: List[int] | List[List[int]] | None = None
     return_text_in_logprobs: bool | None = None
+
+    def urls(self) -> dict[str, str]:
+        return named_urls(self.image_data, "image_data")
+
+
+def named_urls(entry: Any, name: str) -> dict[str, str]:
+    if isinstance(entry, list):
+        return {key: url for i, item in enumerate(entry) for key, url in named_urls(item, f"{name}[{i}]").items()}
+    return {} if entry is None else {name: entry}
 
 
 class StreamOptions(Body):
@@ -118,6 +130,16 @@ class TextPart(Body):
     text: str
 
 
+class ImageURL(Body):
+    url: str = Field(description="A data URL, or one on an allowed host")
+    detail: Literal["auto", "high"] | None = None
+
+
+class ImagePart(Body):
+    type: Literal["image_url"]
+    image_url: ImageURL
+
+
 class FunctionCall(Body):
     name: str
     arguments: str | Json
@@ -134,7 +156,7 @@ class ToolCall(Body):
 class Message(Body):
     NOT_BUILT: ClassVar = {"annotations": []}
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | List[TextPart] | None = None
+    content: str | List[TextPart | ImagePart] | None = None
     name: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
@@ -166,9 +188,18 @@ class ToolChoice(Body):
     function: FunctionName
 
 
-class Conversation(Body):
+class Conversation(WithImages):
     tools: Annotated[List[Tool], Field(max_length=MAX_TOOLS)] | None = None
     chat_template_kwargs: Json | None = None
+
+    def urls(self) -> dict[str, str]:
+        return {
+            f"messages[{i}].content[{j}].image_url.url": part.image_url.url
+            for i, message in enumerate(vars(self).get("messages") or ())
+            if isinstance(message.content, list)
+            for j, part in enumerate(message.content)
+            if isinstance(part, ImagePart)
+        }
 
 
 class ChatBody(OpenAIBody, Conversation):

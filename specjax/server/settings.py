@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 
 from specjax.errors import ConfigError
+from specjax.server.fetch import allowed_hosts
 from specjax.server.formats import ALWAYS_THINKS, TOOL_FORMATS
 from specjax.settings import Settings, setting
 
@@ -25,11 +26,15 @@ class ServerSettings(Settings):
         "auto", "how the model writes tool calls; auto reads it from the chat template", choices=("auto", *TOOL_FORMATS)
     )
     api_key: str | None = _API_KEY
+    allowed_media_domains: str | None = setting(
+        None, "the only hosts that images are fetched from, as HOST or HOST:PORT with commas between (default: none)"
+    )
     drain_timeout: float = setting(30.0, "seconds that open requests get after SIGTERM (default: 30)", low=0)
     profile_dir: str | None = setting(None, "where /start_profile writes (default: a new temporary folder)")
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        allowed_hosts(self.allowed_media_domains)
         if self.api_key is None:
             object.__setattr__(self, "api_key", next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None))
         # An empty key is most likely an unset shell variable, and must not leave the server open.

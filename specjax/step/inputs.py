@@ -1,5 +1,6 @@
 """Builds the steps' inputs for a fixed list of prompts, for those who call the steps without an engine."""
 
+import dataclasses
 from collections.abc import Sequence
 
 import jax
@@ -7,9 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.errors import RequestError
+from specjax.images import MAX_IMAGE_TOKENS, ImageReader, Picture, Source, take_pictures
 from specjax.models.cache import Pool
+from specjax.models.image_table import FIELDS
 from specjax.sampling import Sampling, seed_words
+from specjax.step.seeing import see
 from specjax.step.state import Batch, Chunk, Pair, State, init_state
+
+_see = jax.jit(see, donate_argnames="state")
 
 
 def start(
@@ -25,14 +31,17 @@ def start(
     seed: int | Sequence[int] = 0,
     chunk_size: int = 64,
     page_size: int | None = None,
+    images: Sequence[Sequence[Source]] | None = None,
 ) -> tuple[State, Batch, list[Chunk]]:
     """An empty state, the batch, and the chunks to give `prefill` in order. Row and slot i are prompt i's.
 
-    A sampling option is one value, or one for each prompt.
+    A sampling option is one value, or one for each prompt. `images` has a list for each prompt, with an image for each
+    of its placeholders. They are encoded here, and each then takes as many positions as it has tokens.
     """
     vocab, count = pair.target.config.vocab_size, len(prompts)
     if not count or not all(len(prompt) and 0 <= min(prompt) <= max(prompt) < vocab for prompt in prompts):
         raise RequestError(f"prompts must be one or more non-empty lists of ids below {vocab}")
+    prompts, pictures = (prompts, []) if images is None else _with_pictures(pair, prompts, images)
     page_size = (pair.target.config.page_size or 16) if page_size is None else page_size
     if min(max_new_tokens, chunk_size, page_size) < 1:
         raise RequestError("max_new_tokens, chunk_size and page_size must be positive")
@@ -40,6 +49,9 @@ def start(
     context = int(lengths.max()) + max_new_tokens
     width = -(-context // page_size)
     pool = Pool(count, context, count * width, page_size, pair.target.head.backend)
+    if rows := sum(len(picture.pixels) for own in pictures for picture in own.values()):
+        pool = dataclasses.replace(pool, images=max(map(len, pictures)), image_rows=rows)
+    state, places = _encode(pair, init_state(pair, pool), pool, pictures)
 
     def each(value: float | Sequence[float], dtype: type) -> jax.Array:
         return jnp.broadcast_to(jnp.asarray(value, dtype), (count,))
@@ -54,7 +66,7 @@ def start(
     )
     table = jnp.arange(pool.pages).reshape(count, width)
     stops = jnp.asarray([[*stop_ids, -1]] * count)
-    batch = Batch(jnp.arange(count), table, jnp.asarray(lengths + max_new_tokens), stops, sampling)
+    batch = Batch(jnp.arange(count), table, jnp.asarray(lengths + max_new_tokens), stops, sampling, places)
 
     padded = np.array([np.pad(prompt, (0, context + chunk_size - len(prompt))) for prompt in prompts])
     chunks = []
@@ -62,4 +74,30 @@ def start(
         counts = (lengths - at).clip(0, chunk_size)
         parts = (padded[:, at : at + chunk_size], at * (counts > 0), counts, (counts > 0) & (at + counts == lengths))
         chunks.append(Chunk(batch, *map(jnp.asarray, parts)))
-    return init_state(pair, pool), batch, chunks
+    return state, batch, chunks
+
+
+def _with_pictures(
+    pair: Pair, prompts: Sequence[Sequence[int]], images: Sequence[Sequence[Source]]
+) -> tuple[list[list[int]], list[dict[int, Picture]]]:
+    if not (vision := pair.target.config.vision):
+        raise RequestError("images are not supported, as the target has no image encoder")
+    if len(images) != len(prompts):
+        raise RequestError(f"there are {len(prompts)} prompts but {len(images)} lists of images")
+    limit = pair.target.config.context_length
+    reader = ImageReader(vision, limit, MAX_IMAGE_TOKENS, limit)
+    both = [take_pictures(reader.expand(*given), vision) for given in zip(prompts, images, strict=True)]
+    return [ids for ids, _ in both], [pictures for _, pictures in both]
+
+
+def _encode(pair: Pair, state: State, pool: Pool, pictures: list[dict[int, Picture]]) -> tuple[State, jax.Array | None]:
+    """Puts all images side by side in the ring. Returns their table."""
+    table, kept = np.zeros((pool.slots, pool.images, FIELDS), np.int32), 0
+    for rows, own in zip(table, pictures, strict=False):
+        for row, (start, picture) in zip(rows, own.items(), strict=False):
+            size, row[:] = len(picture.pixels), (start, picture.rows, picture.columns, kept)
+            spare = (1 << (size - 1).bit_length()) - size  # few shapes, and so few programs
+            places = np.pad(kept + np.arange(size), (0, spare), constant_values=-1)
+            state = _see(pair, state, np.pad(picture.pixels, [(0, spare), (0, 0)]), row[1:3], places)
+            kept += size
+    return state, jnp.asarray(table) if kept else None

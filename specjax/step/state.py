@@ -7,9 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.base import Context, Drafter
+from specjax.drafters.standalone import Standalone
 from specjax.drafters.tree import Shape, Tree
 from specjax.models.cache import KVCache, Pool
 from specjax.models.decoder import Decoder
+from specjax.models.encoder import Encoder
+from specjax.models.image_table import ImageTable
 from specjax.sampling import Sampling
 from specjax.step.steering import Logprobs
 
@@ -21,6 +24,12 @@ class Pair(NamedTuple):
 
     target: Decoder
     drafter: Drafter
+
+    @property
+    def encoders(self) -> list[Encoder]:
+        """The target's image encoder, if it has one, and then any of the drafter's own."""
+        own = self.drafter.encoder if isinstance(self.drafter, Standalone) else None
+        return [encoder for encoder in (self.target.encoder, own) if encoder is not None]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,6 +57,7 @@ class State(NamedTuple):
     live: Bool[Array, "slots"]  # from the end of its prefill until a stop token or its limit
     record: Float[Array, "slots 2"]  # its drafts lately accepted, and as many as their scores promised
     held: Held | None = None
+    images: tuple[Float[Array, "rows levels*hidden"], ...] = ()  # for each encoder, a ring of its latest results
 
 
 class Batch(NamedTuple):
@@ -58,6 +68,7 @@ class Batch(NamedTuple):
     limits: Int[Array, "B"]  # the most tokens, prompt and output together; the table must reach the step's end
     stop_ids: Int[Array, "B stops"]  # padded with -1
     sampling: Sampling
+    images: ImageTable | None = None
 
 
 class Chunk(NamedTuple):
@@ -92,6 +103,11 @@ def init_state(pair: Pair, pool: Pool) -> State:
         live=jnp.zeros(pool.slots, bool),
         record=jnp.zeros((pool.slots, 2), jnp.float32),
         held=_init_held(pair, pool) if isinstance(pool, SteeredPool) else None,
+        images=tuple(
+            jnp.zeros((pool.image_rows, encoder.config.levels * encoder.config.outputs), pair.target.stack.dtype)
+            for encoder in pair.encoders
+            if pool.image_rows
+        ),
     )
 
 
@@ -114,7 +130,9 @@ def context_of(state: State, batch: Batch, rejection: bool) -> Context:
     lengths = jnp.where(live, state.lengths[slots], 0)
     root = state.history[slots, lengths]
     history, backend = state.history[slots], state.cache.backend
-    return Context(history, root, lengths, live, slots, batch.page_table, batch.sampling, rejection, backend)
+    return Context(
+        history, root, lengths, live, slots, batch.page_table, batch.sampling, rejection, backend, batch.images
+    )
 
 
 def emit(

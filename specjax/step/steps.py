@@ -14,6 +14,7 @@ from specjax.drafters.tree import Shape, Tree
 from specjax.models.view import Packing, View
 from specjax.step import planner
 from specjax.step.accept import judge, on_whole_logits, sample
+from specjax.step.seeing import seen_by
 from specjax.step.state import Batch, Chunk, Pair, Round, State, context_of, emit
 from specjax.step.steering import Steering, logprobs
 
@@ -29,8 +30,9 @@ def prefill(pair: Pair, state: State, chunk: Chunk) -> tuple[State, Round]:
 def prefill_with(pair: Pair, state: State, chunk: Chunk, ids: Int[Array, "B ids"] | None) -> tuple[State, Round]:
     """`prefill`. Given `ids`, it also returns at each position the logprobs of those and of the next token."""
     batch, target = chunk.batch, pair.target
-    view = View.causal(batch.page_table, chunk.starts, chunk.counts, chunk.tokens.shape[1])
-    done = target(chunk.tokens, view, state.cache)
+    view = View.causal(batch.page_table, chunk.starts, chunk.counts, chunk.tokens.shape[1], batch.images)
+    seen, drafter_seen = seen_by(pair, state, view)
+    done = target(chunk.tokens, view, state.cache, seen=seen)
     features = view.unpack(target.features(done, pair.drafter.taps))
 
     ends = chunk.starts + chunk.counts
@@ -38,7 +40,18 @@ def prefill_with(pair: Pair, state: State, chunk: Chunk, ids: Int[Array, "B ids"
     places = jnp.where(view.positions < ends[:, None], view.positions, state.history.shape[1])
     history = state.history.at[slots[:, None], places].set(chunk.tokens, mode="drop")
     texts = history[batch.slots]
-    run = Run(chunk.tokens, features, chunk.starts, chunk.counts, batch.slots, batch.page_table, True, texts)
+    run = Run(
+        chunk.tokens,
+        features,
+        chunk.starts,
+        chunk.counts,
+        batch.slots,
+        batch.page_table,
+        True,
+        texts,
+        batch.images,
+        drafter_seen,
+    )
     state = state._replace(
         cache=done.cache,
         draft=pair.drafter.observe(state.draft, run),
@@ -119,7 +132,9 @@ def verify_with(
 
     ancestors = tree.ancestors()
     positions = context.lengths[:, None] + ancestors.sum(-1) - 1
-    view = View(positions, positions, ancestors, batch.page_table, context.lengths, packing=packing)
+    view = View(
+        positions, positions, ancestors, batch.page_table, context.lengths, packing=packing, images=batch.images
+    )
     done = target(tree.tokens, view, state.cache)
     choices, scores = judge(target.logits(done.streams[-1]), context, view, tree, pair.drafter.ids, steering)
     path, walked = walker(choices, tree.tokens, tree.parents, tree.size, backend=backend)
@@ -135,7 +150,9 @@ def verify_with(
     scores = jax.tree.map(rows_along_path, scores)
     features = rows_along_path(view.unpack(target.features(done, pair.drafter.taps)))
     slots, texts = context.slots, state.history[context.slots]
-    run = Run(along_path(tree.tokens), features, context.lengths, counts, slots, batch.page_table, False, texts)
+    run = Run(
+        along_path(tree.tokens), features, context.lengths, counts, slots, batch.page_table, False, texts, batch.images
+    )
     state = state._replace(
         cache=target.stack.commit(state.cache, done.scratch, batch.page_table, jnp.where(on_path, positions, -1)),
         draft=pair.drafter.observe(state.draft, run),

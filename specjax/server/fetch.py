@@ -1,0 +1,110 @@
+"""The bytes of a body's images: from data URLs, or fetched from the hosts that the operator allows."""
+
+import asyncio
+import base64
+import re
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+import httpx
+
+from specjax.errors import ConfigError, RequestError
+
+MAX_BYTES, SECONDS = 32 * 2**20, 10.0  # for all that one body asks to be fetched
+MAX_REDIRECTS = 3
+_PORTS = {"http": 80, "https": 443}
+_HOST = re.compile(r"([a-z0-9._-]+|\[[0-9a-f:.]+\])(?::(\d{1,5}))?")
+_DATA = re.compile(r"data:([^,]{0,200});base64,", re.IGNORECASE)
+
+
+def allowed_hosts(listed: str | None) -> set[tuple[str, int | None]]:
+    """Each host of a list such as `a.example,b.example:8080`, with its port if it has one."""
+    hosts: set[tuple[str, int | None]] = set()
+    for entry in () if listed is None else re.split(r"\s*[,\s]\s*", listed.strip()):
+        if not (match := _HOST.fullmatch(entry.lower())):
+            raise ConfigError(f"allowed_media_domains must list exact hosts, as HOST or HOST:PORT, but has {entry!r}")
+        hosts.add((match[1].strip("[]"), int(match[2]) if match[2] else None))
+    return hosts
+
+
+def is_remote(url: str) -> bool:
+    return url[:8].lower().startswith(("http://", "https://"))
+
+
+def image_bytes(url: str, name: str, fetched: Mapping[str, bytes]) -> bytes:
+    if url in fetched:
+        return fetched[url]
+    if not (head := _DATA.match(url)):
+        raise RequestError(f"{name} must be a data URL, as data:image/png;base64,..., or an http or https URL")
+    if head[1].lower().startswith("video/"):
+        raise RequestError(f"{name}: video is not supported")
+    try:
+        return base64.b64decode("".join(unquote(url[head.end() :]).split()), validate=True)
+    except ValueError as error:
+        raise RequestError(f"{name} is not valid base64: {error}") from None
+
+
+class Fetcher:
+    """Runs on the event loop, so that a slow host holds up nobody else."""
+
+    def __init__(self, listed: str | None) -> None:
+        self._hosts = allowed_hosts(listed)
+        self._tls = httpx.create_ssl_context() if self._hosts else True  # slow to make
+
+    async def fetch(self, urls: Mapping[str, str]) -> dict[str, bytes]:
+        """The content of those URLs that are remote. `urls` are by the names of their fields."""
+        names = {url: name for name, url in urls.items() if is_remote(url)}
+        checked = {url: self._check(url, name) for url, name in names.items()}
+        if not names:
+            return {}
+        contents = {url: bytearray() for url in names}
+
+        async def get(client: httpx.AsyncClient, url: str) -> None:
+            place, name = checked[url], names[url]
+            for _ in range(MAX_REDIRECTS + 1):
+                async with client.stream("GET", place) as response:
+                    if response.next_request:
+                        place = self._check(response.next_request.url, f"{name}, after a redirect")
+                        continue
+                    if response.status_code != 200:
+                        raise RequestError(f"{name} could not be fetched: its host answered {response.status_code}")
+                    async for chunk in response.aiter_raw():  # never decompressed
+                        contents[url] += chunk
+                        if sum(map(len, contents.values())) > MAX_BYTES:
+                            raise RequestError(f"with {name}, the fetched images exceed the limit of {MAX_BYTES} bytes")
+                    return
+            raise RequestError(f"{name} is redirected more than {MAX_REDIRECTS} times")
+
+        async def named(client: httpx.AsyncClient, url: str) -> None:
+            try:
+                async with asyncio.timeout(SECONDS):
+                    await get(client, url)
+            except TimeoutError:
+                raise RequestError(f"{names[url]} did not arrive within {SECONDS:g} seconds") from None
+            except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
+                raise RequestError(f"{names[url]} could not be fetched: {error or type(error).__name__}") from None
+
+        # With no proxy or credentials from the environment.
+        headers = {"accept": "image/png, image/jpeg, image/webp, image/gif", "accept-encoding": "identity"}
+        try:
+            client = httpx.AsyncClient(headers=headers, verify=self._tls, timeout=None, trust_env=False)
+            async with client, asyncio.TaskGroup() as group:
+                for url in names:
+                    group.create_task(named(client, url))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return {url: bytes(content) for url, content in contents.items()}
+
+    def _check(self, given: str | httpx.URL, name: str) -> httpx.URL:
+        """The URL as the client will read it, if it may be fetched."""
+        if not self._hosts:
+            raise RequestError(f"{name}: fetching is off. Send a data URL, or start with --allowed-media-domains")
+        try:
+            url = httpx.URL(given)
+            host, usual = url.raw_host.decode("ascii").lower(), _PORTS.get(url.scheme)
+        except (httpx.InvalidURL, UnicodeError) as error:
+            raise RequestError(f"{name} is not a valid URL: {error}") from None
+        port = usual if url.port is None else url.port
+        if not usual or not ((host, port) in self._hosts or (port == usual and (host, None) in self._hosts)):
+            raise RequestError(f"{name}: {url.scheme}://{url.netloc.decode()} is not among the --allowed-media-domains")
+        return url
