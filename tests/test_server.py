@@ -391,7 +391,13 @@ def test_information(http, client):
     assert (model.id, model.root, model.max_model_len) == ("tiny", LLAMA, 2048)
     assert http.get("/health").status_code == http.get("/health_generate").status_code == 200
     for prefix in ("/", "/get_"):
-        paths = {"model_path": LLAMA, "tokenizer_path": LLAMA, "is_generation": True, "has_chat_template": True}
+        paths = {
+            "model_path": LLAMA,
+            "tokenizer_path": LLAMA,
+            "is_generation": True,
+            "has_chat_template": True,
+            "has_image_understanding": False,
+        }
         assert http.get(f"{prefix}model_info").json() == paths
         info = http.get(f"{prefix}server_info").json()
         assert (info["speculative_algorithm"], info["served_model_name"]) == ("EAGLE3", "tiny")
@@ -509,7 +515,7 @@ def test_a_body_past_the_limit(http, chunked):
 def test_tokenising_does_not_hold_up_other_requests(http, engine, monkeypatch):
     entered, release, prepare = threading.Event(), threading.Event(), engine.prepare_all
 
-    def slow(prompt, *args):
+    def slow(prompt, *args, images):
         if prompt == "slow":
             entered.set()
             assert release.wait(120)

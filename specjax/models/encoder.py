@@ -84,7 +84,7 @@ class Encoder(nnx.Module):
         patches = _Patches(jnp.stack([jnp.cos(angles), jnp.sin(angles)]), first * unit, window[order].repeat(unit))
         x = self._embed(pixels[own].reshape(len(places), -1), places, grid * config.merge)
 
-        def layer(streams: tuple[Array, Array], own: tuple[Tensors, Array, Array]) -> tuple[tuple[Array, Array], None]:
+        def layer(streams: tuple[Array, Array], own: tuple[Tensors, Any, Any]) -> tuple[tuple[Array, Array], None]:
             x = self._layer(own[0], streams[0], patches, own[1], shards)
             return (x, streams[1].at[own[2]].set(x, mode="drop") if config.deepstack else streams[1]), None
 
@@ -102,7 +102,7 @@ class Encoder(nnx.Module):
         self, pixels: UInt8[Array, "P values"], places: Int[Array, "P 2"], sides: Int[Array, "2"]
     ) -> Float[Array, "P width"]:
         config, tensors = self.config, _arrays(self.inputs)
-        mean, std = (np.float32(x).repeat(config.patch**2) for x in (config.mean, config.std))
+        mean, std = (np.array(x, np.float32).repeat(config.patch**2) for x in (config.mean, config.std))
         x = _linear(tensors, "patch", ((pixels / 255 - mean) / std).astype(tensors["patch.weight"].dtype))
         if not (side := config.table_side):
             return x

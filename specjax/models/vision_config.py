@@ -94,7 +94,7 @@ def _parse(config: Mapping[str, Any], processor: Mapping[str, Any], text: ModelC
     mean, std = (tuple(map(float, processor[key])) for key in _CLIP)
     if len(mean) != 3 or len(std) != 3 or not all(std):
         raise ConfigError("image_mean and image_std must be three numbers each, and image_std not 0")
-    size = processor.get("size") or {}
+    size: Any = processor.get("size") or {}
     vision = Vision(
         depth=depth,
         width=width,
