@@ -13,6 +13,7 @@ import openai
 import pytest
 import tokenizers
 
+from specjax import RequestError
 from specjax.server import formats
 from specjax.server.conversation import chat_prompt
 from specjax.server.reply_parser import ReplyParser
@@ -21,6 +22,7 @@ from specjax.server.tokens import Vocabulary
 from specjax.server.tool_grammar import tool_grammar
 from tests.scripted_engine import ScriptedEngine, tiny_tokenizer
 from tests.serving import openai_client, serving
+from tests.test_server_parser import ANALYSIS, tagged
 
 TEMPLATE = (
     "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{% for call in m.tool_calls %}"
@@ -37,7 +39,7 @@ PARAMETERS = {
 WEATHER = {"name": "weather", "parameters": PARAMETERS}
 REQUEST = {"model": "m", "messages": [{"role": "user", "content": "Hi"}]}
 TOOLS = [{"type": "function", "function": WEATHER}]
-FORMATS = [formats.QWEN, formats.LLAMA, formats.DEEPSEEK_V3, formats.DEEPSEEK_V31]
+FORMATS = [formats.QWEN, formats.LLAMA, formats.DEEPSEEK_V3, formats.DEEPSEEK_V31, formats.QWEN_XML, formats.GLM]
 
 
 @contextlib.contextmanager
@@ -143,12 +145,10 @@ def test_a_bad_use_of_tools_is_named(qwen, fields, named):
         qwen[1].create(**REQUEST | {"tools": TOOLS} | fields)
 
 
-@pytest.mark.parametrize("as_tokens", [False, True])
-@pytest.mark.parametrize("form", FORMATS, ids=range(4))
-def test_the_grammar_allows_just_the_calls_that_the_parser_reads(form, as_tokens):
+def grammar_of(form, as_tokens, functions):
+    """Its tokenizer, a function that makes a matcher, and one that says whether a text is allowed."""
     tokenizer = tiny_tokenizer(form.markers if as_tokens else ())
-    guide, rng = llguidance.hf.from_tokenizer(tokenizer), random.Random(0)
-    functions = [Function(**WEATHER, strict=True), Function(name="time")]
+    guide = llguidance.hf.from_tokenizer(tokenizer)
 
     def matcher(**options):
         return llguidance.LLMatcher(guide, tool_grammar(form, functions, Vocabulary(tokenizer), **options), log_level=0)
@@ -157,23 +157,90 @@ def test_the_grammar_allows_just_the_calls_that_the_parser_reads(form, as_tokens
         state = matcher(**options)
         return state.consume_tokens(tokenizer.encode(text)) and state.is_accepting()
 
+    return tokenizer, matcher, allows
+
+
+@pytest.mark.parametrize("as_tokens", [False, True])
+@pytest.mark.parametrize("form", FORMATS, ids=range(6))
+def test_the_grammar_allows_just_the_calls_that_the_parser_reads(form, as_tokens):
+    tokenizer, matcher, allows = grammar_of(form, as_tokens, [Function(**WEATHER, strict=True), Function(name="time")])
+    rng, functions = random.Random(0), {"weather": PARAMETERS, "time": {}}
     for _ in range(10):
         state, ids = matcher(forced=True, several=True), []
         while not state.is_stopped():
             ids.append(int(rng.choice(np.flatnonzero(np.frombuffer(state.compute_logit_bias(), np.uint8)))))
             assert state.consume_token(ids[-1])
-        delta = ReplyParser(None, form, ("weather", "time")).feed(tokenizer.decode(ids, skip_special_tokens=True), True)
+        delta = ReplyParser(None, form, functions).feed(tokenizer.decode(ids, skip_special_tokens=True), True)
         assert delta.calls and not delta.content
         for call in delta.calls:
             jsonschema.validate(json.loads(call.arguments), PARAMETERS if call.name == "weather" else {"const": {}})
 
     good, bad = (form.head % "weather" + f'{{"city": "{city}"}}' + form.tail for city in ("東京", "Rome"))
+    if form.tags:
+        good, bad = (tagged(form, "weather", {"city": city}) for city in ("東京", "Rome"))
     one, two, wrong = (form.first + calls + form.last for calls in (good, good + form.between + good, bad))
     lead = "Wait. " + (form.opens[0] if form.bare else "")
     texts = (one, two, wrong, "Just <text>.", lead + one, lead + wrong)
     assert [allows(text, forced=True, several=False) for text in texts] == [True, False, False, False, False, False]
     assert allows(f"\n\n{one}", forced=True, several=False) and allows(f"\n\n{one}", forced=False, several=False)
     assert [allows(text, forced=False, several=True) for text in texts] == [True, True, False, True, True, False]
+
+
+@pytest.mark.parametrize("as_tokens", [False, True])
+@pytest.mark.parametrize("form", FORMATS[4:], ids=["qwen", "glm"])
+def test_the_grammar_holds_tagged_values_to_their_schemas(form, as_tokens):
+    kinds = {"text": {"type": "string"}, "days": {"type": ["integer", "null"], "maximum": 9}, "at": PARAMETERS}
+    schema = {"properties": kinds, "required": ["text"], "$defs": PARAMETERS["$defs"]}
+    functions = [Function(name="f", parameters=schema, strict=True), Function(name="g", parameters=schema)]
+    allows = grammar_of(form, as_tokens, functions)[2]
+    good = [{"text": ""}, {"text": "a\n<b>", "days": "9", "at": '{"city": "Paris"}'}, {"text": "1", "days": "null"}]
+    bad = [{}, {"text": "a", "days": "10"}, {"text": "a", "at": "{}"}, {"text": "a", "other": "1"}]
+    assert [allows(tagged(form, "f", x), forced=True, several=True) for x in good + bad] == [True] * 3 + [False] * 4
+    assert all(allows(tagged(form, "g", x), forced=False, several=False) for x in good + bad)
+
+    kinds["text"]["pattern"] = "^a$"
+    with pytest.raises(RequestError, match="pattern cannot be enforced"):
+        grammar_of(form, as_tokens, [Function(name="f", parameters=schema, strict=True)])[1](forced=True, several=True)
+
+
+@pytest.mark.parametrize("as_tokens", [False, True])
+def test_the_grammar_lets_gpt_oss_reason_before_its_call(as_tokens):
+    allows = grammar_of(formats.HARMONY, as_tokens, [Function(**WEATHER, strict=True), Function(name="time")])[2]
+    late = '<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{"city": "%s"}'
+    early, answer = " to=functions.time<|channel|>commentary json<|message|>{}", "<|channel|>final<|message|>Yes."
+    preamble = ANALYSIS.replace("analysis", "commentary")
+    texts = (ANALYSIS + late % "Paris", early, ANALYSIS + late % "Rome", ANALYSIS + answer, preamble + early, ANALYSIS)
+    assert [allows(text, forced=True, several=True) for text in texts] == [True, True, False, False, False, False]
+    assert [allows(text, forced=False, several=True) for text in texts] == [True, True, False, True, True, False]
+
+
+def test_gpt_oss_needs_no_flags():
+    engine = ScriptedEngine(tiny_tokenizer(formats.HARMONY.markers, special=True))
+    engine.tokenizer.chat_template = (
+        "{{ tools | map(attribute='function.description') | list | tojson }}{% for m in messages if m.tool_calls %}"
+        "<|channel|>analysis<|message|>{{ m.thinking }}{% endfor %}<|start|>assistant"
+    )
+    with serving(engine) as http, openai_client(http) as client:
+        chat = client.chat.completions
+        engine.runs = [ANALYSIS, "<|channel|>commentary to=functions.weather json<|message|>{", '"city": "Paris"}']
+        (choice,) = chat.create(**REQUEST, tools=TOOLS).choices
+        message, (call,) = choice.message, choice.message.tool_calls
+        assert (message.reasoning, message.content, choice.finish_reason) == ("Ask.", None, "tool_calls")
+        assert (call.function.name, call.function.arguments) == ("weather", '{"city": "Paris"}')
+        assert engine.tokenizer.decode(engine.requests[-1].params.stop_token_ids) == "<|call|>"
+
+        engine.runs = [f"{ANALYSIS}<|channel|>fi", "nal<|message|>Sun", "ny."]
+        events = chat.create(model="m", messages=[message.model_dump()], tools=TOOLS, stream=True)
+        assert "".join(event.choices[0].delta.content for event in events) == "Sunny."
+        assert engine.tokenizer.decode(engine.requests[-1].prompt).startswith('[""]<|channel|>analysis<|message|>Ask.')
+        with pytest.raises(openai.BadRequestError, match="one call"):
+            chat.create(model="m", messages=[{"role": "assistant", "tool_calls": [call.model_dump()] * 2}], tools=TOOLS)
+
+        engine.runs = ["Ask.<|end|><|start|>assistant<|channel|>final <|constrain|>JSON<|message|>{}"]
+        message = chat.create(**REQUEST, tools=TOOLS, response_format={"type": "json_object"}).choices[0].message
+        assert (message.reasoning, message.content) == ("Ask.", "{}")
+        assert engine.requests[-1].params.grammar_after == "<|message|>"
+        assert engine.tokenizer.decode(engine.requests[-1].prompt).endswith("<|channel|>analysis<|message|>")
 
 
 def test_the_bytes_of_a_sentencepiece_vocabulary():

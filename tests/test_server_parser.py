@@ -7,11 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from specjax.server.formats import DEEPSEEK_V3, DEEPSEEK_V31, LLAMA, QWEN, format_of
+from specjax.server.formats import DEEPSEEK_V3, DEEPSEEK_V31, GLM, HARMONY, LLAMA, QWEN, QWEN_XML, format_of
+from specjax.server.harmony import HarmonyParser
 from specjax.server.reply_parser import ReplyParser
 
 FORMATS = [QWEN, LLAMA, DEEPSEEK_V3, DEEPSEEK_V31]
 NAMES = ("weather", "time")
+KINDS = {
+    "city": {"$ref": "#/$defs/city"},
+    "days": {"type": "integer"},
+    "note": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+    "zip": {"enum": ["75001", "x"]},
+    "loop": {"$ref": "#/properties/loop"},
+}
+FUNCTIONS = {"weather": {"properties": KINDS, "$defs": {"city": {"type": "string"}}}, "time": {}}
 PARIS = '{"city": "Paris"}'
 
 
@@ -22,7 +31,8 @@ def deepseek(text):
 
 def parse(pieces, thinking, tools):
     """(reasoning, content, calls), put together as a client does."""
-    parser, reasoning, content, calls = ReplyParser(thinking, tools, NAMES), "", "", []
+    parser = (HarmonyParser if tools is HARMONY else ReplyParser)(thinking, tools, FUNCTIONS)
+    reasoning, content, calls = "", "", []
     for index, piece in enumerate(pieces):
         delta = parser.feed(piece, final=index == len(pieces) - 1)
         reasoning, content = reasoning + delta.reasoning, content + delta.content
@@ -35,6 +45,7 @@ def parse(pieces, thinking, tools):
 
 
 TWO = [("weather", PARIS), ("time", "{}")]
+ANALYSIS = "<|channel|>analysis<|message|>Ask.<|end|><|start|>assistant"
 CASES = [
     (False, None, "<think>\nHm.\n</think>\n\nYes. ", ("Hm.", "Yes. ", [])),
     (True, None, "Hm, <think>.</think>a</think>", ("Hm, <think>.", "a</think>", [])),
@@ -79,6 +90,36 @@ CASES = [
         ),
         ("", "Wait.", TWO),
     ),
+    (
+        True,
+        QWEN_XML,
+        "Ask.\n</think>\n\nWait.\n\n<tool_call>\n<function=weather>\n<parameter=city>\nParis\n</parameter>\n"
+        "</function>\n</tool_call>\n<tool_call>\n<function=time>\n</function>\n</tool_call>",
+        ("Ask.", "Wait.", TWO),
+    ),
+    (None, QWEN_XML, "<tool_call><function=weather><parameter=city>Paris</parameter></function>", ("", "", TWO[:1])),
+    (None, QWEN_XML, "<tool_call><function=weather><parameter=city>\nPa", ("", "", [("weather", '{"city": "Pa')])),
+    (
+        False,
+        GLM,
+        "\n<think>Ask.</think>\nWait.\n<tool_call>weather\n<arg_key>city</arg_key>\n<arg_value>Paris</arg_value>\n"
+        "</tool_call>\n<tool_call>time\n</tool_call>",
+        ("Ask.", "Wait.", TWO),
+    ),
+    (None, GLM, "<tool_call>weather<arg_key>city</arg_key><arg_value>Paris</arg_value></tool_call>", ("", "", TWO[:1])),
+    (False, HARMONY, f"{ANALYSIS}<|channel|>final<|message|> Yes, <|.\n", ("Ask.", " Yes, <|.\n", [])),
+    (
+        False,
+        HARMONY,
+        f"{ANALYSIS}<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant"
+        f"<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{PARIS}<|call|>"
+        "<|start|>assistant to=functions.time<|channel|>commentary json<|message|>{}",
+        ("Ask.", "Wait.", TWO),
+    ),
+    (False, HARMONY, " to=functions.time<|channel|>commentary<|message|>{}", ("", "", TWO[1:])),
+    (False, HARMONY, f"{ANALYSIS}{ANALYSIS}<|channel|>fin", ("Ask.\nAsk.", "", [])),
+    (False, HARMONY, f"{ANALYSIS}<|channel|>final Yes.", ("Ask.", " Yes.", [])),
+    (True, HARMONY, "Ask.<|end|><|start|>assistant to=functions.time<|message|>\n{}", ("Ask.", "{}", [])),
 ]
 
 
@@ -94,6 +135,10 @@ def test_a_reply_reads_the_same_whole_and_by_characters(thinking, tools, text, r
         (QWEN, "<tool_call> is the marker, and so is <tool_ca"),
         (QWEN, '<tool_call>{"name": ["time"], "arguments": {}}<tool_call>{"name": "ti'),
         (LLAMA, ' {"name": "time", "age": 3} and {"name": "time", "parameters": {}}'),
+        (QWEN_XML, "<tool_call>\n<function=other>\n<parameter=a>\n1\n</parameter>\n</function>\n</tool_call>"),
+        (GLM, "<tool_call>time and again"),
+        (HARMONY, "Just text, to=morrow."),
+        (HARMONY, "<|channel|>commentary to=functions.other<|message|>{}"),
         (LLAMA, '<|python_tag|>search.call(query="a")'),
         (DEEPSEEK_V3, deepseek("<|tool_calls_begin|><|tool_call_begin|>function<|tool_sep|>other\n```json\n{}")),
     ],
@@ -103,10 +148,38 @@ def test_what_is_no_call_is_not_lost(tools, text):
 
 
 def test_reasoning_and_arguments_stream_before_they_end():
-    parser = ReplyParser(False, QWEN, NAMES)
+    parser = ReplyParser(False, QWEN, FUNCTIONS)
     assert parser.feed("<think>\nFirst", final=False).reasoning == "First"
     delta = parser.feed('.</think><tool_call>\n{"name": "time", "arguments": {"a', final=False)
     assert (delta.reasoning, delta.calls[0].name, delta.calls[0].arguments) == (".", "time", '{"a')
+
+
+def tagged(tools, name, arguments):
+    pairs = (tools.tags.key + key + tools.tags.value + value + tools.tags.closing for key, value in arguments.items())
+    return tools.head % name + "".join(pairs) + tools.tail
+
+
+@pytest.mark.parametrize("tools", [QWEN_XML, GLM], ids=["qwen", "glm"])
+@pytest.mark.parametrize(
+    "key, text, value",
+    [
+        *[("city", text, text) for text in ("75001", "null", "", '"a"', "\n  if a < b:\n\t\\é\n", "</tool_call>")],
+        ("zip", "75001", "75001"),
+        ("days", "3", 3),
+        ("days", "many", "many"),
+        ("note", "None", None),
+        ("note", "3", "3"),
+        ("other", '{"a": [1.5, "}"]}', {"a": [1.5, "}"]}),
+        ("other", "True", True),
+        ("other", "NaN", "NaN"),
+        ("loop", "1", 1),
+    ],
+)
+def test_a_tagged_value_has_the_type_that_its_schema_gives(tools, key, text, value):
+    reply = tagged(tools, "weather", {key: text, "last": "x"})
+    for pieces in ([reply], reply):
+        [(_, arguments)] = parse(pieces, None, tools)[2]
+        assert arguments == json.dumps({key: value, "last": "x"}, ensure_ascii=False)
 
 
 def cut(text, places):
@@ -115,7 +188,12 @@ def cut(text, places):
 
 
 def fragments(tools):
-    parts = [tools.first, tools.head % "time", tools.head % "other", tools.tail, tools.between, tools.last]
+    if tools is HARMONY:
+        parts = ["<|channel|>analysis", "<|channel|>final<|message|>", " to=functions.time", "to=", "assistant"]
+    else:
+        parts = [tools.first, tools.head % "time", tools.head % "other", tools.tail, tools.between, tools.last]
+    if tags := tools.tags:
+        parts += [*tags, *(tools.head % "weather" + tags.key + key + tags.value for key in ("city", "days"))]
     loose = [
         "<think>",
         "</think>",
@@ -139,7 +217,7 @@ def fragments(tools):
 PLACES = st.lists(st.integers(0, 1000), max_size=10)
 
 
-@pytest.mark.parametrize("tools", FORMATS, ids=range(4))
+@pytest.mark.parametrize("tools", [*FORMATS, QWEN_XML, GLM, HARMONY], ids=range(7))
 @settings(max_examples=150, derandomize=True, deadline=None, database=None)
 @given(data=st.data(), thinking=st.sampled_from([None, False, True]), places=PLACES)
 def test_no_cut_changes_the_result(tools, data, thinking, places):
@@ -162,5 +240,5 @@ def test_any_arguments_come_back_as_written(tools, places, data):
 
 def test_the_format_is_read_from_the_template():
     templates = ["<tool_call>", "ipython", deepseek("<|tool_sep|>```json"), deepseek("<|tool_sep|>")]
-    assert [format_of(template) for template in templates] == FORMATS
-    assert format_of("<tool_call>\n<function=") is format_of("{{ messages }}") is None
+    templates += ["<tool_call>\n<function=", "<tool_call><arg_key>", "<|channel|>final<|message|>", "{{ messages }}"]
+    assert [format_of(template) for template in templates] == [*FORMATS, QWEN_XML, GLM, HARMONY, None]

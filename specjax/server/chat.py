@@ -9,6 +9,7 @@ from specjax.errors import RequestError
 from specjax.server import formats
 from specjax.server.completions import GRAMMARS, OpenAICall, logprob_rows, sampling_params
 from specjax.server.conversation import chat_prompt, template_of
+from specjax.server.harmony import HarmonyParser
 from specjax.server.reply_parser import CallPiece, ReplyParser
 from specjax.server.schemas import ChatBody, Function, ToolChoice
 from specjax.server.settings import ServerSettings
@@ -25,9 +26,18 @@ class ChatCompletion(OpenAICall):
         self.vocabulary, template = vocabulary, template_of(engine)
         params, functions = _params(engine, body), _callable(body)
         prompt = chat_prompt(engine, body.messages, body)
-        form = self._add_tools(params, body, functions, settings, template) if functions else None
+        written = _format(settings, template)
+        form = self._add_tools(params, body, functions, written, template) if functions else None
         thinking, markers = None, form.markers if form else ()
-        if settings.reasoning_parser:
+        if written is formats.HARMONY:
+            markers, thinking = written.markers, not form and any(name in params for name in GRAMMARS)
+            if thinking:  # held to one message of reasoning, so that the next cannot escape the grammar
+                opening = f"{formats.CHANNEL}analysis{formats.MESSAGE}"
+                prompt = [*prompt, *engine.tokenizer.encode(opening, add_special_tokens=False)]
+                params["grammar_after"] = formats.MESSAGE
+            if (call := vocabulary.added(formats.CALL)) and not body.ignore_eos:
+                params["stop_token_ids"] = [*params.get("stop_token_ids", ()), call[0]]
+        elif settings.reasoning_parser:
             constrained = any(name in params for name in GRAMMARS)
             # A model that may or may not reason is held to it here: its answer must not escape the grammar.
             switch = (body.chat_template_kwargs or {}).get("enable_thinking") is not False
@@ -47,15 +57,20 @@ class ChatCompletion(OpenAICall):
             if form and str(error).startswith("ebnf"):  # which the client did not write
                 raise RequestError(str(error).replace("ebnf", "the grammar for tools", 1)) from None
             raise
-        names = {function.name for function in functions}
-        self._parsers = [ReplyParser(thinking, form, names) for _ in self.requests]
+        parser = HarmonyParser if written is formats.HARMONY else ReplyParser
+        schemas = {function.name: function.parameters or {} for function in functions}
+        self._parsers = [parser(thinking, form, schemas) for _ in self.requests]
 
     def _add_tools(
-        self, params: dict[str, Any], body: ChatBody, functions: list[Function], settings: ServerSettings, template: str
+        self,
+        params: dict[str, Any],
+        body: ChatBody,
+        functions: list[Function],
+        form: formats.ToolFormat | None,
+        template: str,
     ) -> formats.ToolFormat | None:
         """Adds the grammar that the tools need, if they need one. Returns the format in which to look for calls."""
         forced = body.tool_choice not in (None, "auto")
-        form = formats.TOOL_FORMATS.get(settings.tool_call_parser) or formats.format_of(template)
         if not forced and "tools" not in template:
             raise RequestError("the chat template does not show tools: set --chat-template, or force a tool_choice")
         if not forced and not form:
@@ -99,6 +114,12 @@ class ChatCompletion(OpenAICall):
             return place | {"function": {"arguments": piece.arguments}}
         function = {"name": piece.name, "arguments": piece.arguments}
         return place | {"id": f"call_{uuid.uuid4().hex[:24]}", "type": "function", "function": function}
+
+
+def _format(settings: ServerSettings, template: str) -> formats.ToolFormat | None:
+    if settings.reasoning_parser in formats.HARMONY_NAMES:
+        return formats.HARMONY
+    return formats.TOOL_FORMATS.get(settings.tool_call_parser) or formats.format_of(template)
 
 
 def _params(engine: Engine, body: ChatBody) -> dict[str, Any]:

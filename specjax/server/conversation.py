@@ -8,6 +8,7 @@ from typing import Any
 from specjax.engine.engine import Engine
 from specjax.errors import RequestError
 from specjax.server.body import read_json
+from specjax.server.formats import HARMONY, format_of
 from specjax.server.schemas import Conversation, Message, TextPart
 
 # Most templates write a call's arguments with `tojson`. DeepSeek's join them to other text.
@@ -33,6 +34,9 @@ def chat_prompt(engine: Engine, messages: Sequence[Message], body: Conversation)
         variables["tools"] = [
             tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in body.tools
         ]
+        if format_of(template) is HARMONY:  # gpt-oss's fails at a tool with no description
+            for tool in variables["tools"]:
+                tool["function"].setdefault("description", "")
     turns = [_turn(message, f"messages[{i}]", template, body) for i, message in enumerate(messages)]
     return engine.chat_prompt(turns, **variables)
 
@@ -64,6 +68,11 @@ def _turn(message: Message, name: str, template: str, body: Conversation) -> dic
     }
     if reasoning:
         turn["reasoning_content"] = reasoning
+    if message.tool_calls and format_of(template) is HARMONY:
+        if len(message.tool_calls) > 1:
+            raise RequestError(f"{name}.tool_calls may hold only one call with this model's chat template")
+        # It shows either field as the reasoning before the call, and refuses to have both.
+        turn |= {"content": "", "thinking": "\n".join(filter(None, [reasoning, turn["content"]]))}
     for i, call in enumerate(message.tool_calls or ()):
         arguments = call.function.arguments
         if isinstance(arguments, str) and not _ARGUMENTS_AS_SENT.search(template):

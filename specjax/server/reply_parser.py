@@ -6,11 +6,12 @@ nothing until further text could not change the decision, so no result depends o
 
 import json
 import re
-from collections.abc import Callable, Collection, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias, TypeVar
 
-from specjax.server.formats import THINK, THOUGHT, ToolFormat
+from specjax.server.arguments import Schema, as_json, types_of
+from specjax.server.formats import THINK, THOUGHT, Tags, ToolFormat
 
 T = TypeVar("T")
 Waits: TypeAlias = Generator[None, None, T]
@@ -35,12 +36,12 @@ class Delta:
 class ReplyParser:
     """`thinking` says whether the reply starts inside its reasoning; None: reasoning is not looked for.
 
-    What looks like a call but is none, or calls no tool in `names`, stays content.
+    What looks like a call but is none, or calls none of the `functions`, stays content. Each has its parameters.
     """
 
-    def __init__(self, thinking: bool | None, tools: ToolFormat | None, names: Collection[str] = ()) -> None:
+    def __init__(self, thinking: bool | None, tools: ToolFormat | None, functions: Mapping[str, Schema]) -> None:
         self.calls = 0
-        self._names = names
+        self._functions = functions
         self._text, self._final = "", False  # the text that is not yet read, and whether no more will come
         self._space = ""  # read but held back, since space that only leads to a marker is dropped
         self._delta = Delta()
@@ -81,10 +82,10 @@ class ReplyParser:
             if self._final or len(self._text) >= _LONGEST_HEAD:
                 break
             yield
-        if head and head[1] in self._names:
+        if head and head[1] in self._functions:
             self._take(head.end())
             self._begin(head[1])
-            yield from self._object(self._add_arguments)
+            yield from self._tagged(tools.tags, head[1]) if tools.tags else self._object(self._add_arguments)
             closers = tools.closers
         elif tools.is_json and (yield from self._sees("{")):
             pieces = [self._take(self._text.index("{"))]
@@ -109,7 +110,7 @@ class ReplyParser:
             arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
         except (ValueError, RecursionError):
             return False
-        if not (isinstance(call.get("name"), str) and call["name"] in self._names and isinstance(arguments, dict)):
+        if not (isinstance(call.get("name"), str) and call["name"] in self._functions and isinstance(arguments, dict)):
             return False
         self._begin(call["name"])
         self._add_arguments(json.dumps(arguments, ensure_ascii=False))
@@ -134,6 +135,27 @@ class ReplyParser:
             if sign in "<`" or not depth:
                 add(self._take(at - (sign != "}")))
                 return
+
+    def _tagged(self, tags: Tags, name: str) -> Waits[None]:
+        """Passes on tagged arguments as a JSON object. A string streams, and any other value waits for its end."""
+        (key_end, *opening), closing, lead = tags.value.split(), tags.closing.rstrip(), ""
+        self._add_arguments("{")
+        while (yield from self._skip(tags.key)):
+            key, value = list[str](), list[str]()
+            if not (yield from self._until((key_end,), key.append)):
+                return
+            for marker in opening:
+                yield from self._skip(marker)
+            if tags.value.endswith("\n") and (yield from self._has_more()):
+                self._text = self._text.removeprefix("\n")
+            types = types_of(self._functions[name], "".join(key).strip())
+            streams = types == {"string"}
+            self._add_arguments(f"{lead}{json.dumps(''.join(key).strip(), ensure_ascii=False)}: " + '"' * streams)
+            if not (yield from self._until((closing, closing.lstrip()), self._add_quoted if streams else value.append)):
+                return self._add_arguments("".join(value))
+            self._add_arguments('"' if streams else as_json("".join(value), types))
+            lead = ", "
+        self._add_arguments("}")
 
     def _until(self, markers: Sequence[str], add: Callable[[str], None]) -> Waits[str | None]:
         """Passes on the text before the next marker. Takes and returns the marker, or None at the end."""
@@ -191,6 +213,9 @@ class ReplyParser:
     def _begin(self, name: str) -> None:
         self._delta.calls.append(CallPiece(self.calls, name))
         self.calls += 1
+
+    def _add_quoted(self, text: str) -> None:
+        self._add_arguments(json.dumps(text, ensure_ascii=False)[1:-1])
 
     def _add_arguments(self, text: str) -> None:
         if text:
