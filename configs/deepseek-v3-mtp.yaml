@@ -3,8 +3,11 @@ version: 1
 model_path: deepseek-ai/DeepSeek-V3
 speculative_algorithm: NEXTN
 context_length: 8192
-tp_size: 64
+# Attention runs in 16 ranks of 4 devices, and each of the 64 devices holds 4 experts of every layer.
+tp_size: 4
+dp_size: 16
 ep_size: 64
+chunked_prefill_size: 256
 
 # Sizes in the form of config.json, for `python -m specjax.compile`. The server does not read this.
 shapes:

@@ -112,7 +112,8 @@ def test_each_family_compiles(name, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(FAMILIES[name] | {"num_hidden_layers": 2}))
     method = "NGRAM" if name in ("qwen3-moe", "gpt-oss") else "NEXTN"
     sizes = {"max_running_requests": 1, "chunked_prefill_size": 2 * TILE, "disable_logit_features": True}
-    sizes |= {"tp_size": 4, "dp_size": 2, "ep_size": 1 if name == "qwen3.5" else 2, "context_length": 4096}
+    sizes |= {"tp_size": 4, "dp_size": 2, "ep_size": {"qwen3.5": 1, "deepseek-v3": 8}.get(name, 2)}
+    sizes |= {"context_length": 4096}
     settings = Settings(model_path=str(tmp_path), speculative_algorithm=method, speculative_num_steps=3, **sizes)
     report = size(settings, "v6e:2x4", 1024)
     assert report["kernels"] == "Pallas (TPU)"

@@ -60,7 +60,9 @@ def _weights(module: Any, rows: float, passes: int = 1) -> Work:
         if isinstance(part, Experts):  # a pass reads the experts that some token chooses, taken to be at random
             routed = sum(map(shard_size, jax.tree.leaves(part.routed)))
             spared = 1 - part.mixture.per_token / part.mixture.count
-            read, used = read - routed * spared ** (rows / max(passes, 1)), used - routed * spared
+            ranks = part.routed.ranks  # whose tokens all come to these experts
+            read -= routed * spared ** (ranks * rows / max(passes, 1))
+            used += routed * (ranks * (1 - spared) - 1)
     return Work(passes * read * jax.tree.leaves(module)[0].dtype.itemsize, 2 * rows * used)
 
 
