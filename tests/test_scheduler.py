@@ -3,6 +3,7 @@
 Nothing is compiled.
 """
 
+import dataclasses
 import logging
 import random
 import threading
@@ -20,6 +21,7 @@ from specjax.engine.logprobs import LogprobLists
 from specjax.engine.plan import Plan, Program
 from specjax.engine.programs import Result
 from specjax.engine.request import Request, extend
+from specjax.engine.windows import BLANK
 from specjax.engine.worker import Worker
 from specjax.errors import QueueFullError
 from specjax.models.cache import Pool
@@ -44,6 +46,7 @@ class Device:
     def __init__(self, plan):
         self.plan, self.costs, self.device = plan, dict.fromkeys(plan.decodes + plan.steered, 1.0), self
         self.pages = np.full((plan.ranks, plan.pool.pages, plan.pool.page_size), -1)
+        self.slid, self.windows = np.full((plan.ranks, plan.pool.window_pages, plan.pool.page_size), -1), {}
         self.roots, self.tables, self.luck, self.read = {}, {}, random.Random(0), 0
 
     def table(self, seat):
@@ -56,6 +59,18 @@ class Device:
         assert index >= len(seat.chain), "a cached page must not be written"
         page = self.pages[seat.rank, self.table(seat)[index]]
         page[slice(None) if token == NAN else offset] = token
+        if seat.window:
+            self.slide(seat, position, token)
+
+    def slide(self, seat, position, token):
+        """As sliding layers do. A page stands for its whole past, and what lies before the window is read too."""
+        (start, entries), size, text = seat.window.news(), self.plan.pool.page_size, self.text(seat, position + 1)
+        table = self.windows[seat] = self.windows.get(seat, [])[:start] + entries
+        assert table[position // size] != BLANK
+        self.slid[seat.rank, table[position // size], position % size] = hash(tuple(text))
+        for at, found in enumerate(self.slid[seat.rank, table].reshape(-1)[:position]):
+            unseen = at <= position - self.plan.pool.window and table[at // size] == BLANK
+            assert unseen or found == hash(tuple(text[: at + 1])) or NAN in text
 
     def text(self, seat, length):
         return self.pages[seat.rank, self.table(seat)].reshape(-1)[:length].tolist()
@@ -104,8 +119,10 @@ class Device:
         self.pages = None
 
 
-def make_core(page_size=4, steps=3, tokens=24, ranks=1, caching=True):
-    pool, shape = Pool(SLOTS, tokens, tokens // page_size, page_size), Shape.chain(steps)
+def make_core(page_size=4, steps=3, tokens=24, ranks=1, caching=True, window=0, spare=0):
+    """With a `window`, sliding layers get the fewest pages that can serve, and `spare` more."""
+    pool, shape = Pool(SLOTS, tokens, tokens // page_size, page_size, window=window), Shape.chain(steps)
+    pool = dataclasses.replace(pool, window_pages=window and 1 + pool.window_span(max(7, 2 * steps + 3)) + spare)
     fast, steered = (Program(SLOTS, shape, SLOTS * shape.nodes, steered) for steered in (False, True))
     return Core(Device(Plan(pool, 7, 4, (2,), (fast,), False, "", ranks, caching, (steered,), 1)))
 
@@ -134,9 +151,12 @@ class Serving(RuleBasedStateMachine):
         steps=st.integers(0, 5),
         ranks=st.sampled_from([1, 1, 2]),
         caching=st.sampled_from([True, True, True, False]),
+        window=st.sampled_from([0, 0, 0, 1, 4, 6]),
+        spare=st.sampled_from([0, 3, 12]),
     )
-    def start(self, page_size, steps, ranks, caching):
-        self.core, self.streamed = make_core(page_size, steps, 24, ranks, caching), {}
+    def start(self, page_size, steps, ranks, caching, window, spare):
+        # With windows, it is more often their pages that run out.
+        self.core, self.streamed = make_core(page_size, steps, 48 if window else 24, ranks, caching, window, spare), {}
 
     @rule(
         like=st.integers(0, 5),
@@ -184,6 +204,17 @@ class Serving(RuleBasedStateMachine):
             assert all(entry.users == held.count(entry) for entry in (*held, *scheduler.cache.idle))
             assert all(seat.pages[: len(seat.chain)] == [entry.page for entry in seat.chain] for seat in seats)
 
+    @invariant()
+    def every_window_page_is_free_or_held_or_idle(self):
+        for scheduler in self.core.ranks.schedulers:
+            pool, windows = scheduler.pool, [seat.window for seat in scheduler.seats.values() if seat.window]
+            held = [page for window in windows for page in window.pages[window.first :]]
+            numbers = [page.number for page in (*set(held), *scheduler.windows.idle)] + scheduler.windows.free
+            assert sorted(numbers) == list(range(1, pool.window_pages))
+            assert all(page.users == held.count(page) for page in (*held, *scheduler.windows.idle))
+            span = pool.window_span(max(7, 2 * self.core.plan.decodes[0].shape.steps + 3))
+            assert all(len(window.pages) - window.first <= span for window in windows)
+
     def teardown(self):
         if not hasattr(self, "core"):
             return
@@ -215,7 +246,7 @@ class Serving(RuleBasedStateMachine):
 
 
 TestHazards23And24 = Serving.TestCase
-TestHazards23And24.settings = settings(max_examples=100, stateful_step_count=40, deadline=None, derandomize=True)
+TestHazards23And24.settings = settings(max_examples=150, stateful_step_count=40, deadline=None, derandomize=True)
 
 
 def test_the_least_recently_used_prefix_is_evicted_from_its_end():
@@ -224,6 +255,26 @@ def test_the_least_recently_used_prefix_is_evicted_from_its_end():
     for request in requests:
         finish(core, request)
     assert [request.cached for request in requests] == [0, 0, 8, 0, 8, 4]
+
+
+def hits(core, *prompts):
+    requests = [make_request(prompt, 4) for prompt in prompts]
+    for request in requests:
+        finish(core, request)
+    return [request.cached for request in requests]
+
+
+def test_a_chat_goes_on_from_its_windows_although_long_prompts_have_passed():
+    """Its next turn repeats the reply, or else only the prompt, less its last token."""
+    core, first = make_core(tokens=800, window=6, spare=12), make_request([1] * 40, 21)
+    finish(core, first)
+    hits(core, [2] * 200)
+    assert hits(core, first.prompt + first.output + [3], [1] * 39 + [4] * 5) == [60, 36]
+
+
+@pytest.mark.parametrize("spare, wanted", [(40, [0, 40, 40, 40]), (8, [0, 32, 40, 40])])
+def test_a_system_prompt_hits_at_once_or_once_it_is_seen_to_be_shared(spare, wanted):
+    assert hits(make_core(tokens=800, window=6, spare=spare), *([1] * 41 + [i] * 80 for i in range(2, 6))) == wanted
 
 
 def test_choices_of_a_long_prompt_read_it_once():

@@ -34,7 +34,7 @@ class Core:
     def __init__(self, runner: Runner, plan: Plan | None = None) -> None:
         """`plan` may narrow the runner's to some of its programs."""
         self.runner, self.plan = runner, plan or runner.plan
-        self.ranks = Ranks(self.plan.pool, self.plan.ranks, self.plan.caching)
+        self.ranks = Ranks(self.plan.pool, self.plan.ranks, self.plan.caching, self.plan.chunk)
         self.tuner = Tuner(runner.costs, self.plan.ranks)
         deepest = max(program.shape.steps for program in (*self.plan.decodes, *self.plan.steered))
         self.meter, self._speculative = Meter(self.ranks, deepest), deepest > 0

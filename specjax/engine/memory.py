@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from fractions import Fraction
 from typing import NamedTuple
 
 import jax
@@ -19,6 +20,8 @@ from specjax.step.state import Pair
 
 _HOST_CACHE = 3 * 2**30  # bytes of KV cache on a CPU, unless more is asked for
 _REMEMBERED = 8  # full batches that the prefix cache may hold on an accelerator
+_WINDOWS_KEPT = Fraction(1, 16)  # of the cached tokens, those that sliding layers keep for later prompts to go on from
+_WINDOWS_AT_MOST = Fraction(7, 8)  # of the tokens that would fit with all layers alike
 
 
 class Free(NamedTuple):
@@ -52,8 +55,11 @@ def measure(pair: Pair) -> Free:
     return Free(psutil.virtual_memory().available // len(devices) + used, used, host=True)
 
 
-def pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int, memory: Free) -> int:
-    """As many pages as were asked for, or as fit beside the weights and a step's scratch memory."""
+def pool(settings: Settings, pair: Pair, sketch: Pool, nodes: int, steps: int, chunk: int, memory: Free) -> Pool:
+    """With as many pages as were asked for, or as fit beside the weights and a step's scratch memory.
+
+    A step verifies at most `nodes` nodes in all, in trees `steps` deep, or reads `chunk` tokens.
+    """
     one, two = (state_bytes(pair, dataclasses.replace(sketch, pages=count)) for count in (1, 2))
     page_bytes, config, fraction = two - one, pair.target.config, settings.mem_fraction_static
     split_logits = settings.disable_logit_features and not settings.speculative_use_rejection_sampling
@@ -70,16 +76,44 @@ def pages(settings: Settings, pair: Pair, sketch: Pool, nodes: int, chunk: int, 
     useful = sketch.slots * sketch.table_width
     if not memory.host and not settings.disable_radix_cache:
         useful *= _REMEMBERED
-    if memory.host and not fraction:
-        useful = min(useful, max(min(_HOST_CACHE // page_bytes, fit // 2), 1))
 
-    wanted = settings.max_total_tokens
-    if wanted and wanted < sketch.page_size:
-        raise ConfigError(f"max_total_tokens {wanted} is less than one page; page_size is {sketch.page_size}")
-    if fit < (wanted or sketch.page_size) // sketch.page_size:
+    if wanted := settings.max_total_tokens:
+        if wanted < sketch.page_size:
+            raise ConfigError(f"max_total_tokens {wanted} is less than one page; page_size is {sketch.page_size}")
+        useful = wanted // sketch.page_size
+    else:
+        # Rounded down, so that a few bytes more or less do not change the shapes and miss the compilation cache.
+        fit -= fit % (1 << max(fit.bit_length() - 7, 0))
+        if memory.host and not fraction:
+            fit = min(fit, max(min(_HOST_CACHE // page_bytes, fit // 2), 1))
+    made = dataclasses.replace(sketch, pages=min(fit, useful))
+    if 0 < (window := max(filter(None, config.windows), default=0)) < sketch.context_length:
+        apart = dataclasses.replace(sketch, window=window, window_pages=1)
+        sliding = state_bytes(pair, dataclasses.replace(apart, window_pages=2)) - state_bytes(pair, apart)
+        # The host reserves for two rounds, from the root that it knows of.
+        sizes = (2 * steps + 3, chunk, 0 if settings.disable_radix_cache else _WINDOWS_KEPT)
+        made = _with_windows(apart, fit, useful, Fraction(sliding, page_bytes), *sizes) or made
+    if made.pages < (useful if wanted else 1):
         raise ConfigError(
-            f"the weights leave memory for {fit * sketch.page_size} cached tokens: "
+            f"the weights leave memory for {made.pages * sketch.page_size} cached tokens: "
             + (f"lower max_total_tokens from {wanted}" if wanted and fit else "raise mem_fraction_static")
         )
-    # Rounded down a little, so that a few bytes more or less do not change the shapes and miss the compilation cache.
-    return wanted // sketch.page_size if wanted else min(fit - fit % (1 << max(fit.bit_length() - 7, 0)), useful)
+    return made
+
+
+def _with_windows(
+    sketch: Pool, fit: int, most: int, sliding: Fraction, ahead: int, chunk: int, kept: Fraction | int
+) -> Pool | None:
+    """Shares the memory of `fit` whole pages between two pools, unless that saves nothing.
+
+    The sliding layers are the share `sliding` of a whole page. They get a window for each slot and a chunk, and
+    `kept` pages for each of the other pool's, of which there are at most `most`.
+    """
+    rest, running = 1 - sliding, 1 + sketch.slots * sketch.window_span(ahead) + -(-chunk // sketch.page_size)
+    pages = most
+    if rest:  # where the windows would take nearly all, requests wait for them as they do for other pages
+        roomy = (fit - sliding * running) / (rest + sliding * kept)
+        pages = min(math.floor(max(roomy, (fit - sliding * fit * _WINDOWS_AT_MOST) / rest)), most)
+    windows = math.floor(min(running + pages * kept, (fit - rest * pages) / sliding))
+    pays = sketch.window_span(max(ahead, chunk)) < windows < pages
+    return dataclasses.replace(sketch, pages=pages, window_pages=windows) if pays else None

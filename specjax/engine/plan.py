@@ -1,6 +1,5 @@
 """Settles, before anything compiles, which programs the engine runs and how much memory its cache gets."""
 
-import dataclasses
 from dataclasses import dataclass
 
 import jax
@@ -93,8 +92,8 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     if steered:
         sketch = SteeredPool(**vars(sketch), shape=steered[0].shape, rejection=rejection)
     tokens = max(program.batch * program.shape.nodes for program in decodes)
-    pages = memory.pages(settings, pair, sketch, tokens, chunk, free or memory.measure(pair))
-    pool = dataclasses.replace(sketch, pages=pages)
+    steps = max(program.shape.steps for program in decodes)
+    pool = memory.pool(settings, pair, sketch, tokens, steps, chunk, free or memory.measure(pair))
     kernels = _describe_kernels(settings, pair, pool, reason)
     stateless = not jax.tree.leaves(jax.eval_shape(lambda drafter: drafter.init(pool), pair.drafter))
     caching = not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages)

@@ -2,7 +2,9 @@
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+
+from specjax.engine.windows import WindowPage
 
 
 @dataclass(eq=False, repr=False)
@@ -10,6 +12,7 @@ class Entry:
     key: "tuple[Entry | None, tuple[int, ...]]"  # the entry of the page before, and this page's tokens
     page: int
     users: int = 0
+    window: WindowPage = field(default_factory=WindowPage)  # of sliding layers, which may be given up sooner
 
 
 class PrefixCache:

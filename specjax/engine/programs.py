@@ -17,8 +17,8 @@ from specjax.step.steered import steered_step
 from specjax.step.steering import Logprobs, Processor
 from specjax.step.steps import prefill_with
 
-# The columns of a row of input. The page table is followed by the table of images, if the model sees, and in prefill
-# then by start, count, final, following and the tile.
+# The columns of a row of input. The page table is followed by that of the sliding layers and that of the images, if
+# there are such, and in prefill then by start, count, final, following and the tile.
 SLOT, LIMIT, TOP_K, FLOATS, SEEDS, STOPS, TABLE = 0, 1, 2, slice(3, 6), slice(6, 8), slice(8, 16), 16
 TILE = 4
 
@@ -54,6 +54,9 @@ class Step:
         sampling = Sampling(temperature, rows[:, TOP_K], top_p, min_p, rows[:, SEEDS])
         table, tile = jnp.split(rows[:, TABLE:], [self.table_width], axis=1)
         batch, trees = Batch(rows[:, SLOT], table, rows[:, LIMIT], rows[:, STOPS], sampling), []
+        if state.cache.sliding:
+            table, tile = jnp.split(tile, [self.table_width], axis=1)
+            batch = batch._replace(window_table=table)
         if self.images:
             images, tile = jnp.split(tile, [self.images * FIELDS], axis=1)
             batch = batch._replace(images=images.reshape(len(rows), -1, FIELDS))

@@ -11,8 +11,8 @@ from specjax.models.cache import Pool
 class Ranks:
     """The schedulers as one. A request stays with the rank that it is first given to."""
 
-    def __init__(self, pool: Pool, count: int, caching: bool) -> None:
-        self.schedulers = [Scheduler(pool, rank, caching) for rank in range(count)]
+    def __init__(self, pool: Pool, count: int, caching: bool, chunk: int) -> None:
+        self.schedulers = [Scheduler(pool, rank, caching, chunk) for rank in range(count)]
 
     @property
     def running(self) -> int:

@@ -62,7 +62,7 @@ def jobs(plan: Plan, sketch: tuple[Pair, State], decode: str = "specjax:decode_s
 
 def _columns(plan: Plan) -> int:
     """Of a row that describes a request."""
-    return TABLE + plan.pool.table_width + plan.pool.images * FIELDS
+    return TABLE + plan.pool.table_columns + plan.pool.images * FIELDS
 
 
 def _padding(plan: Plan, key: Program | int) -> Int[np.ndarray, "rows columns"]:
@@ -197,6 +197,9 @@ class Runner:
         if seat.described < len(seat.pages):
             row[TABLE + seat.described : TABLE + len(seat.pages)] = seat.pages[seat.described :]
             seat.described = len(seat.pages)
+        if seat.window:
+            start, entries = seat.window.news()
+            row[TABLE + self.plan.pool.table_width + start :][: len(entries)] = entries
         return row
 
     def _options_of(self, seat: Seat) -> np.ndarray:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from specjax.engine.prefix import Entry, PrefixCache
 from specjax.engine.request import Request
+from specjax.engine.windows import Window, WindowPool
 from specjax.models.cache import Pool
 
 
@@ -21,6 +22,7 @@ class Seat:
     pages: list[int]
     chain: list[Entry]  # its first pages, which are in the prefix cache
     scoring: bool  # whether prefill must return the prompt's logprobs
+    window: Window | None = None  # its pages of sliding layers, if those have a pool
     described: int = 0  # how many of its pages the runner knows
     ready: bool = False  # its last tile has been launched
     proven: bool = False  # a token has come back, so its pages hold no NaN
@@ -44,12 +46,13 @@ class Scheduler:
     The device runs steps in order, so a page or slot may be handed on while a step that uses it is in flight.
     """
 
-    def __init__(self, pool: Pool, rank: int = 0, caching: bool = False) -> None:
-        self.pool, self.rank, self._caching = pool, rank, caching
+    def __init__(self, pool: Pool, rank: int, caching: bool, chunk: int) -> None:
+        self.pool, self.rank, self._caching, self._chunk = pool, rank, caching, chunk
         self.waiting: deque[Request] = deque()
         self.seats: dict[Request, Seat] = {}  # oldest first
         self.free_pages = list(range(pool.pages))[::-1]
         self.cache = PrefixCache(pool.page_size)
+        self.windows = WindowPool(pool)
         self._free_slots = list(range(pool.slots))[::-1]
         self._blocked: Request | None = None  # not worth trying again until a seat is left or proven
         self.preemptions = 0
@@ -59,13 +62,16 @@ class Scheduler:
 
     def cached(self, request: Request) -> int:
         """How many of the request's tokens would not need prefill here."""
-        return len(self.cache.match(request.prompt, request.skippable)) * self.pool.page_size
+        return len(self._usable(self.cache.match(request.prompt, request.skippable))) * self.pool.page_size
 
     def remove(self, request: Request) -> None:
         if seat := self.seats.pop(request, None):
             self.cache.release(seat.chain)
             self.free_pages += seat.pages[len(seat.chain) :]
             self._free_slots.append(seat.slot)
+            if seat.window:
+                self.windows.slide(seat.window, len(seat.chain) * self.pool.page_size)
+                self.windows.close(seat.window, len(seat.chain))
         elif request in self.waiting:
             self.waiting.remove(request)
         self._blocked = None
@@ -79,11 +85,12 @@ class Scheduler:
         seated, size = [], self.pool.page_size
         while self.waiting and self._free_slots and (request := self.waiting[0]) is not self._blocked:
             tokens = request.prompt + request.output
-            chain = self.cache.match(tokens, request.skippable)
+            chain = self._usable(known := self.cache.match(tokens, request.skippable))
             needed, hit = self._pages_for(request, 1) - len(chain), len(chain) * size
             # A spare page for each request that may need one keeps a newcomer from being preempted at once.
             growing = sum(len(seat.pages) * size < other.limit for other, seat in self.seats.items())
             fits = needed + growing <= self._available - sum(not entry.users for entry in chain)
+            fits &= not self.pool.window_pages or self._to_start(chain, needed) + growing <= self.windows.available
             shared = hit + -(-worth_waiting // size) * size
             if not fits or (shared <= request.skippable and self._is_coming(tokens[:shared])):
                 self._blocked = request
@@ -91,7 +98,11 @@ class Scheduler:
             self.cache.hold(chain)
             pages, scoring = [entry.page for entry in chain] + self._take(needed), request.unscored is not None
             seated.append(Seat(request, self._free_slots.pop(), self.rank, tokens, hit, pages, chain, scoring))
-            self.seats[self.waiting.popleft()] = seated[-1]
+            self.seats[self.waiting.popleft()] = seat = seated[-1]
+            if self.pool.window_pages:
+                forks = (len(known), len(request.prompt) // size)
+                seat.window = self.windows.open([entry.window for entry in chain], forks)
+                self.windows.grow(seat.window, min(len(pages), max(len(chain), self.windows.reach) + 1))
         return seated
 
     def reading(self) -> list[Seat]:
@@ -105,7 +116,10 @@ class Scheduler:
             if seat.scoring and not scoring:
                 break
             end = len(seat.tokens) - seat.request.steered  # a steered round reads the last, and draws the next
-            while not seat.ready and tokens and len(tiles) < room:
+            if seat.window and self.holds(seat) and (most := min(tokens, (room - len(tiles)) * tile)):
+                self.windows.slide(seat.window, seat.read)
+                self._widen(seat, -(-min(seat.read + most, end) // self.pool.page_size))
+            while self.holds(seat) and not seat.ready and tokens and len(tiles) < room:
                 part = seat.tokens[seat.read : min(seat.read + min(tile, tokens), end)]
                 seat.ready = seat.read + len(part) == end
                 tiles.append(Tile(seat, seat.read, part, seat.ready))
@@ -120,12 +134,17 @@ class Scheduler:
     def reserve(self, seats: list[Seat], run: int) -> list[Seat]:
         """Gives these seats pages for a further run of tokens. Returns those that were not preempted for it."""
         for seat in seats:
-            if (missing := self._pages_for(seat.request, seat.ahead + run) - len(seat.pages)) <= 0:
-                continue
-            while self.holds(seat) and missing > self._available:
-                self.preempt()
-            if self.holds(seat):
-                seat.pages += self._take(missing)
+            if seat.window:
+                self.windows.slide(seat.window, seat.request.length - 1)
+        for seat in seats:
+            pages = self._pages_for(seat.request, seat.ahead + run)
+            if (missing := pages - len(seat.pages)) > 0:
+                while self.holds(seat) and missing > self._available:
+                    self.preempt()
+                if self.holds(seat):
+                    seat.pages += self._take(missing)
+            if seat.window and pages > len(seat.window.pages):
+                self._widen(seat, pages)
         return [seat for seat in seats if self.holds(seat)]
 
     def preempt(self) -> None:
@@ -145,6 +164,8 @@ class Scheduler:
             if page != seat.pages[index]:
                 self.free_pages.append(seat.pages[index])
                 seat.pages[index], seat.described = page, min(seat.described, index)
+            if seat.window:
+                seat.chain[-1].window = self.windows.newer(seat.chain[-1].window, seat.window.pages[index])
 
     @property
     def _available(self) -> int:
@@ -153,6 +174,23 @@ class Scheduler:
     def _take(self, count: int) -> list[int]:
         self.evict(count - len(self.free_pages))
         return [self.free_pages.pop() for _ in range(count)]
+
+    def _usable(self, chain: list[Entry]) -> list[Entry]:
+        return chain[: self.windows.usable([entry.window for entry in chain])] if self.pool.window_pages else chain
+
+    def _to_start(self, chain: list[Entry], needed: int) -> int:
+        """The most window pages that prefill takes from those available, for `needed` pages after a hit."""
+        found = chain[max(len(chain) - self.windows.reach, 0) :]
+        new = min(needed, self.pool.window_span(self._chunk) - len(found))
+        return new + sum(not entry.window.users for entry in found)
+
+    def _widen(self, seat: Seat, pages: int) -> None:
+        """Extends a seat's window to so many pages, unless it is preempted for that."""
+        assert seat.window
+        while self.holds(seat) and pages - len(seat.window.pages) > self.windows.available:
+            self.preempt()
+        if self.holds(seat):
+            self.windows.grow(seat.window, pages)
 
     def _is_coming(self, tokens: list[int]) -> bool:
         return self._caching and any(not s.proven and s.tokens[: len(tokens)] == tokens for s in self.seats.values())

@@ -45,6 +45,8 @@ def _start(
             plan = dataclasses.replace(plan, processors=processors)
         log.info("Kernels: %s", plan.kernels)
         log.info("KV cache: %d tokens in pages of %d", plan.pool.pages * plan.pool.page_size, plan.pool.page_size)
+        if windows := plan.pool.window_pages * plan.pool.page_size:
+            log.info("Sliding layers keep %d of them, in windows of %d", windows, plan.pool.window)
         choice = "pinned to a" if settings.pinned else "tuned as it runs, up to a"
         if plan.decodes[0].shape.steps:
             log.info("Speculation: %s, %s %s", pair.drafter.name, choice, plan.decodes[0].shape)

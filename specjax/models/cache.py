@@ -27,7 +27,10 @@ KV = tuple[Float[Array, "B M G D"], ...]  # keys and values, or latents that are
 
 @dataclass(frozen=True)
 class Pool:
-    """The sizes of all device state. Target and drafter share page numbers, so one table serves both."""
+    """The sizes of all device state. Target and drafter share page numbers, so one table serves both.
+
+    The target's sliding layers may have pages apart, and then a second table.
+    """
 
     slots: int  # requests that can run at once
     context_length: int  # tokens in a request, prompt and output together
@@ -37,9 +40,26 @@ class Pool:
     images: int = 0  # in a request, at most
     image_rows: int = 0  # encoded tokens of images that can wait for prefill
 
+    window: int = field(default=0, kw_only=True)  # tokens that a sliding layer sees, counting the query's own
+    window_pages: int = field(default=0, kw_only=True)  # 0 leaves those layers in the common pages
+
     @property
     def table_width(self) -> int:
         return -(-self.context_length // self.page_size)
+
+    @property
+    def table_columns(self) -> int:
+        """Of all a request's tables, side by side."""
+        return self.table_width * (2 if self.window_pages else 1)
+
+    @property
+    def window_reach(self) -> int:
+        """The pages before its own that a token sees in a sliding layer."""
+        return -(-(self.window - 1) // self.page_size)
+
+    def window_span(self, tokens: int) -> int:
+        """The most pages that so many consecutive tokens see or fill in a sliding layer."""
+        return self.window_reach + -(-(tokens - 1) // self.page_size) + 1
 
 
 @jax.tree_util.register_dataclass
@@ -52,9 +72,13 @@ class KVCache:
     shards: int = field(default=1, metadata={"static": True})  # devices that share its heads
     stripes: int = field(default=1, metadata={"static": True})  # devices that share each page's tokens
     memory: Memory | None = None  # [layers, pages, ...] of the recurrent layers, which `data` leaves out
+    sliding: "KVCache | None" = None  # of the sliding layers, if they have pages apart: `data` then leaves them out
 
     @classmethod
-    def create(cls, config: ModelConfig, pool: Pool, dtype: DTypeLike, shards: int = 1) -> "KVCache":
+    def create(
+        cls, config: ModelConfig, pool: Pool, dtype: DTypeLike, shards: int = 1, apart: bool = False
+    ) -> "KVCache":
+        """With `apart`, the sliding layers take the pool's window pages, if it has any."""
         stripes, kv_heads = mesh.size(CP), max(config.kv_heads, shards)
         if pool.page_size % stripes:
             raise ConfigError(f"page_size {pool.page_size} must be a multiple of cp_size {stripes}")
@@ -72,10 +96,14 @@ class KVCache:
             matrix = jnp.zeros((recurrent, pool.pages, sizes.heads, sizes.key_dim, sizes.value_dim), jnp.float32)
             tail = jnp.zeros((recurrent, pool.pages, sizes.lags, sizes.channels), dtype)
             memory = Memory(*map(constrain, (matrix, tail), _memory_specs(shards)))
-        shape = kernel.cache_shape(
-            config.layers - recurrent, pool.pages, pool.page_size, kv_heads, head_dim, config.planes
-        )
-        return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes, memory)
+
+        def empty(layers: int, pages: int) -> KVCache:
+            shape = kernel.cache_shape(layers, pages, pool.page_size, kv_heads, head_dim, config.planes)
+            return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes)
+
+        sliding = sum(map(bool, config.windows)) if apart and pool.window_pages else 0
+        cache = empty(config.layers - recurrent - sliding, pool.pages)
+        return dataclasses.replace(cache, memory=memory, sliding=empty(sliding, pool.window_pages) if sliding else None)
 
     @property
     def page_size(self) -> int:
@@ -91,7 +119,7 @@ class KVCache:
 
     def specs(self) -> list[PartitionSpec]:
         """Where each of its arrays lies."""
-        return [self.spec, *(self.memory_specs if self.memory else ())]
+        return [self.spec, *(self.memory_specs if self.memory else ()), *(self.sliding.specs() if self.sliding else ())]
 
     def advance(
         self, layers: Sequence[Steps], page_table: Int[Array, "B W"], positions: Int[Array, "B Q"]

@@ -1,7 +1,8 @@
 """The decoder of every family. They differ only in their `ModelConfig`."""
 
+import dataclasses
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -48,8 +49,9 @@ class Stack(nnx.Module):
     def shards(self) -> int:
         return self.blocks[0].attention.out.shards
 
-    def init(self, pool: Pool) -> KVCache:
-        return KVCache.create(self.config, pool, self.dtype, self.shards)
+    def init(self, pool: Pool, apart: bool = False) -> KVCache:
+        """`apart` gives the sliding layers the pool's window pages, which are the target's."""
+        return KVCache.create(self.config, pool, self.dtype, self.shards, apart)
 
     def empty_scratch(self, batch: int, keys: int) -> Scratch:
         shape = (batch, keys, max(self.config.kv_heads, self.shards), self.config.head_dim)
@@ -74,23 +76,41 @@ class Stack(nnx.Module):
         """
         rope, seen = view.turns(self.config.rope), jax.tree.map(view.pack, seen)
         x, attended = jax.tree.map(whole, (seen.embed(x) if seen else x, attended))
-        streams, kvs = [x], []
+        streams, kvs, kinds = [x], [], self._kinds(cache)
+        caches: list[Any] = [dataclasses.replace(cache, sliding=None), cache.sliding]
+        tables: list[Any] = [view.page_table, view.window_table]
         for layer, block in enumerate(self.blocks):
             source = x if layer or attended is None else attended
-            place = self.config.recurrent[:layer].count(self.config.recurrent[layer])  # among the layers of its kind
-            x, kv, cache = block(x, source, view, rope, cache, place, scratch[layer] if scratch else None)
+            place, part = kinds[:layer].count(kinds[layer]), int(kinds[layer] == "sliding")
+            view = view._replace(page_table=tables[part])
+            x, kv, caches[part] = block(x, source, view, rope, caches[part], place, scratch[layer] if scratch else None)
             x = seen.deepen(x, layer) if seen else x
             streams.append(whole(x))  # gathered only if it is read
             kvs.append(kv)
-        return Pass(streams, kvs, cache)
+        return Pass(streams, kvs, dataclasses.replace(caches[0], sliding=caches[1]))
 
     def commit(
-        self, cache: KVCache, scratch: Scratch, page_table: Int[Array, "B W"], positions: Int[Array, "B Q"]
+        self,
+        cache: KVCache,
+        scratch: Scratch,
+        page_table: Int[Array, "B W"],
+        positions: Int[Array, "B Q"],
+        window_table: Any = None,
     ) -> KVCache:
-        """Keeps the tokens of a pass that have a position of 0 or more: one write for all layers."""
-        steps = [layer for layer in scratch if isinstance(layer, Steps)]
-        cache = cache.advance(steps, page_table, positions) if steps else cache
-        return cache.write([layer for layer in scratch if not isinstance(layer, Steps)], page_table, positions)
+        """Keeps the tokens of a pass that have a position of 0 or more: one write for all layers of a kind."""
+        layers: dict[str, list[Any]] = {}
+        for kind, layer in zip(self._kinds(cache), scratch, strict=True):
+            layers.setdefault(kind, []).append(layer)
+        if "recurrent" in layers:
+            cache = cache.advance(layers["recurrent"], page_table, positions)
+        if cache.sliding:
+            cache = dataclasses.replace(cache, sliding=cache.sliding.write(layers["sliding"], window_table, positions))
+        return cache.write(layers["paged"], page_table, positions) if "paged" in layers else cache
+
+    def _kinds(self, cache: KVCache) -> list[str]:
+        """For each layer, the part of the cache that holds it."""
+        both = zip(self.config.recurrent, self.config.windows, strict=True)
+        return ["recurrent" if state else "sliding" if window and cache.sliding else "paged" for state, window in both]
 
 
 class Decoder(nnx.Module):

@@ -37,6 +37,7 @@ class View(NamedTuple):
     stored: Bool[Array, "B Q"] | None = None  # tokens that each layer writes to the cache before it attends
     packing: Packing | None = None
     images: ImageTable | None = None
+    window_table: Int[Array, "B W"] | None = None  # for the sliding layers, if the cache keeps them apart
 
     @classmethod
     def causal(

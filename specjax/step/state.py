@@ -69,6 +69,7 @@ class Batch(NamedTuple):
     stop_ids: Int[Array, "B stops"]  # padded with -1
     sampling: Sampling
     images: ImageTable | None = None
+    window_table: Int[Array, "B W"] | None = None  # of the sliding layers, if the pool has window pages
 
 
 class Chunk(NamedTuple):
@@ -96,7 +97,7 @@ class Round(NamedTuple):
 
 def init_state(pair: Pair, pool: Pool) -> State:
     return State(
-        cache=pair.target.stack.init(pool),
+        cache=pair.target.stack.init(pool, apart=True),
         draft=pair.drafter.init(pool),
         history=jnp.zeros((pool.slots, pool.context_length), jnp.int32),
         lengths=jnp.zeros(pool.slots, jnp.int32),

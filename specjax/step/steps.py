@@ -32,7 +32,7 @@ def prefill_with(pair: Pair, state: State, chunk: Chunk, ids: Int[Array, "B ids"
     batch, target = chunk.batch, pair.target
     view = View.causal(batch.page_table, chunk.starts, chunk.counts, chunk.tokens.shape[1], batch.images)
     seen, drafter_seen = seen_by(pair, state, view)
-    done = target(chunk.tokens, view, state.cache, seen=seen)
+    done = target(chunk.tokens, view._replace(window_table=batch.window_table), state.cache, seen=seen)
     features = view.unpack(target.features(done, pair.drafter.taps))
 
     ends = chunk.starts + chunk.counts
@@ -135,7 +135,7 @@ def verify_with(
     view = View(
         positions, positions, ancestors, batch.page_table, context.lengths, packing=packing, images=batch.images
     )
-    done = target(tree.tokens, view, state.cache)
+    done = target(tree.tokens, view._replace(window_table=batch.window_table), state.cache)
     choices, scores = judge(target.logits(done.streams[-1]), context, view, tree, pair.drafter.ids, steering)
     path, walked = walker(choices, tree.tokens, tree.parents, tree.size, backend=backend)
 
@@ -153,8 +153,9 @@ def verify_with(
     run = Run(
         along_path(tree.tokens), features, context.lengths, counts, slots, batch.page_table, False, texts, batch.images
     )
+    kept = jnp.where(on_path, positions, -1)
     state = state._replace(
-        cache=target.stack.commit(state.cache, done.scratch, batch.page_table, jnp.where(on_path, positions, -1)),
+        cache=target.stack.commit(state.cache, done.scratch, batch.page_table, kept, batch.window_table),
         draft=pair.drafter.observe(state.draft, run),
     )
     if nodes > 1:
