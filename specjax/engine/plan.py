@@ -1,5 +1,6 @@
 """Settles, before anything compiles, which programs the engine runs and how much memory its cache gets."""
 
+import dataclasses
 from dataclasses import dataclass
 
 import jax
