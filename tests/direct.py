@@ -73,6 +73,8 @@ class Direct:
 
     def experts(self, name, x):
         """GLM's and DeepSeek's mixture, a token at a time."""
+        if f"{name}.shared_expert_gate.weight" in self.w:
+            return self.qwen_experts(name, x)
         out, config = self.mlp(f"{name}.shared_experts", x), self.config
         for row, token, scores in zip(out, x, sigmoid(self.linear(f"{name}.gate", x)), strict=True):
             ranks = (scores + self.w[f"{name}.gate.e_score_correction_bias"]).reshape(config["n_group"], -1)
@@ -81,6 +83,19 @@ class Direct:
             for i in chosen:
                 share = config["routed_scaling_factor"] * scores[i] / scores[chosen].sum()
                 row += share * self.mlp(f"{name}.experts.{i}", token)
+        return out
+
+    def qwen_experts(self, name, x):
+        """The hybrids' mixture. Qwen3.5 stores its experts stacked."""
+        out = self.mlp(f"{name}.shared_expert", x) * sigmoid(self.linear(f"{name}.shared_expert_gate", x))
+        for i, both in enumerate(self.w.get(f"{name}.experts.gate_up_proj", ())):
+            parts = zip(
+                ("gate", "up", "down"), (*np.split(both, 2), self.w[f"{name}.experts.down_proj"][i]), strict=True
+            )
+            self.w |= {f"{name}.experts.{i}.{part}_proj.weight": weight for part, weight in parts}
+        for row, token, odds in zip(out, x, np.exp(self.linear(f"{name}.gate", x)), strict=True):
+            chosen = odds.argsort()[-self.config["num_experts_per_tok"] :]
+            row += sum(odds[i] / odds[chosen].sum() * self.mlp(f"{name}.experts.{i}", token) for i in chosen)
         return out
 
     def streams(self, tokens):

@@ -97,6 +97,7 @@ FAMILIES = {
     "deepseek-v3": DEEPSEEK | {"first_k_dense_replace": 1},
     "qwen3-next": _SPARSE | _HYBRID | {"model_type": "qwen3_next", "shared_expert_intermediate_size": 512},
     "qwen3.5": _HYBRID,
+    "qwen3.5-moe": _SPARSE | _HYBRID | {"model_type": "qwen3_5_moe", "shared_expert_intermediate_size": 512},
     "qwen3-moe": _SPARSE,
     "glm4-moe": _SPARSE | {"model_type": "glm4_moe"},
     "gpt-oss": _SPARSE

@@ -11,6 +11,7 @@ from safetensors.numpy import load_file
 import specjax
 from specjax import ConfigError, Engine, Shape, Tree
 from specjax.models.experts import Routed
+from specjax.step.state import Chunk
 from specjax.training.forward import read
 from specjax.training.rows import Rows
 from tests import direct
@@ -22,17 +23,19 @@ from tests.checkpoints import (
     PROMPT,
     VOCAB,
     draw,
-    layer_shapes,
     model_shapes,
     save,
     save_model,
     with_latent_attention,
 )  # fmt: skip
 from tests.support import QWEN, exhaustive, prefilled, run_rounds
+from tests.test_variants import MASK, QWEN3, RANK, block, eagle3, speculators
 
 REFERENCE = np.load(Path(__file__).parent / "data" / "families.npz")
 CONFIGS = {name: BASE | options for name, options in FAMILIES.items()}
 NAMES = ["qwen3-moe", "glm4-moe", "deepseek-v3", "gpt-oss", "qwen3-next", "qwen3.5", "qwen3.5-moe"]
+WITH_MTP = [name for name in NAMES if name not in ("qwen3-moe", "gpt-oss")]
+TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
 GREEDY = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
 
 
@@ -76,7 +79,9 @@ def test_greedy_ids_match_transformers(name, shape, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name, page_size", [("deepseek-v3", 4), ("qwen3.5", 4), exhaustive("qwen3-next", 1)])
+@pytest.mark.parametrize(
+    "name, page_size", [("deepseek-v3", 4), ("qwen3.5", 4), exhaustive("qwen3-next", 1), exhaustive("qwen3.5-moe", 4)]
+)
 def test_the_state_equals_a_fresh_prefills_after_every_accepted_length(name, page_size, tmp_path):
     """Request i accepts i drafts, each the later of two siblings. The last crosses into a new page."""
     pair = specjax.load(save_model(tmp_path, **FAMILIES[name]), dtype="float32")
@@ -92,6 +97,38 @@ def test_the_state_equals_a_fresh_prefills_after_every_accepted_length(name, pag
     for ours, theirs in zip(jax.tree.leaves(state.cache), jax.tree.leaves(fresh.cache), strict=True):
         assert abs(theirs).max() > 0.1
         np.testing.assert_allclose(ours, theirs, atol=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name, mask", [("qwen3.5", None), exhaustive("qwen3-next", 5)], ids=["standalone", "pard"])
+def test_a_recurrent_draft_reads_each_token_once(name, mask, tmp_path):
+    """The engine drafts twice from one root when a batch stops being steered, as it drops the trees that it held."""
+    folder = save_model(tmp_path, pard_token=mask, **FAMILIES[name])
+    pair, shape = specjax.load(folder, speculative_draft_model_path=folder, dtype="float32"), Shape.chain(3)
+    state, batch = prefilled(pair, [PROMPT, PROMPT[::-1]], max_new_tokens=40, chunk_size=16, page_size=8)
+
+    def checked(state, batch):
+        state, tree = specjax.draft(pair, state, batch, shape)
+        for history, root, tokens, logits in zip(state.history, state.lengths, tree.tokens, tree.logits, strict=True):
+            text = np.array(history)
+            text[root + 1 : root + 3] = mask or tokens[1:3]
+            wanted = pair.target.logits(pair.target.read(text).streams[-1])
+            np.testing.assert_allclose(logits, np.asarray(wanted)[root : root + 3], atol=2e-4)
+        return state, tree
+
+    for plain_rounds in (2, 1, 3, 14):  # from the middle of a page, its end and its start
+        state, tree = checked(checked(state, batch)[0], batch)
+        for _ in range(plain_rounds):
+            roots = tree.tokens.at[:, 0].set(state.history[np.arange(2), state.lengths])
+            state, _ = specjax.verify(pair, state, batch, tree._replace(tokens=roots, size=tree.size // 4))
+
+    # The second request is now one that finds the first's five full pages cached, of which the draft has read three.
+    batch = batch._replace(page_table=batch.page_table.at[1, :5].set(batch.page_table[0, :5]))
+    state = state._replace(history=state.history.at[1].set(state.history[0]))
+    rest = (np.tile(PROMPT[:16], (2, 1)), np.array([0, 40]), np.array([0, 3]), np.array([False, True]))
+    state, _ = specjax.prefill(pair, state, Chunk(batch, *rest))
+    assert state.lengths.tolist() == [41, 43]
+    checked(state, batch)
 
 
 @pytest.mark.slow
@@ -135,7 +172,7 @@ def features_of(target, text):
 
 
 @pytest.mark.slow
-@families("qwen3.5", among=["glm4-moe", "deepseek-v3", "qwen3.5"])
+@families("qwen3.5", among=WITH_MTP)
 def test_mtp_drafts_match_a_direct_computation(name, tmp_path):
     config = CONFIGS[name] | {"rope_scaling": None, "rms_norm_eps": 1e-6}  # as `direct` computes it
     tensors = draw(model_shapes(config))
@@ -186,16 +223,15 @@ def test_a_fitted_mtp_head_is_accepted_and_a_shifted_one_is_not(tmp_path):
 @families("deepseek-v3")
 def test_the_engine_serves_a_tree_on_a_mesh(name, tmp_path):
     """From the family's MTP layer, or else from a copy of itself."""
-    if name in ("qwen3-moe", "gpt-oss"):
+    if name not in WITH_MTP:
         draft = {"speculative_draft_model_path": save_model(tmp_path, **FAMILIES[name])}
     else:
         with_a_fitted_head(name, tmp_path)
         draft = {"speculative_algorithm": "EAGLE"}
     sizes = {"tp_size": 2, "cp_size" if name in ("gpt-oss", "deepseek-v3", "qwen3.5") else "dp_size": 2}
     sizes |= {"ep_size": 1 + (name != "qwen3.5"), "max_running_requests": 1, "chunked_prefill_size": 16, "page_size": 8}
-    tree = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
     with Engine(
-        with_tokenizer(tmp_path), dtype="float32", disable_logit_features=True, **draft, **sizes, **tree
+        with_tokenizer(tmp_path), dtype="float32", disable_logit_features=True, **draft, **sizes, **TREE
     ) as engine:
         replies = engine.generate([PROMPT] * 3, GREEDY)
     for reply in replies:
@@ -221,8 +257,7 @@ def test_ranks_share_the_experts_and_nothing_else(name, compared, tmp_path):
     save(with_tokenizer(tmp_path), CONFIGS[name], tensors)
 
     def run(**mesh):
-        sizes = {"max_running_requests": 1, "chunked_prefill_size": 16, "page_size": 8}
-        sizes |= {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
+        sizes = {"max_running_requests": 1, "chunked_prefill_size": 16, "page_size": 8} | TREE
         with Engine(tmp_path, dtype="float32", disable_logit_features=True, **draft, **sizes, **mesh) as engine:
             replies, failed = [engine.generate(PROMPT, GREEDY)], []
             engine.submit([engine.prepare([poison, *PROMPT * 9], GREEDY)], lambda _, part: failed.append(part))
@@ -241,22 +276,91 @@ def test_ranks_share_the_experts_and_nothing_else(name, compared, tmp_path):
     assert not compared or run()[0] == results
 
 
-@pytest.mark.slow
-@families(among=["deepseek-v3", "gpt-oss"])
-def test_eagle3_drafts_for_them_and_with_latent_attention(name, tmp_path):
-    config = BASE | LATENT | {"model_type": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-6}
-    config |= {"num_hidden_layers": 1, "draft_vocab_size": VOCAB, "eagle_aux_hidden_state_layer_ids": [0, 1]}
-    shapes = layer_shapes("layers.0", norms=("input_layernorm", "hidden_norm"))
-    shapes = with_latent_attention(shapes, "layers.0", None, 2 * HIDDEN)
-    tensors = draw(shapes | {"fc.weight": (HIDDEN, 2 * HIDDEN), "norm.weight": (HIDDEN,)})
-    folders = save_model(tmp_path / "target", **FAMILIES[name]), save(tmp_path / "draft", config, tensors)
-    pair = specjax.load(folders[0], speculative_draft_model_path=folders[1], dtype="float32")
-    _, tree = specjax.draft(pair, *prefilled(pair, [PROMPT], chunk_size=16), Shape.chain(3))
+def save_draft(method, name, folder):
+    """A random draft that taps the streams entering layers 0 and 1. DeepSeek's EAGLE-3 has latent attention."""
+    if method == "EAGLE3":
+        config, shapes = BASE | {"model_type": "llama"}, eagle3(taps=2, head=None)
+        if name == "deepseek-v3":
+            config |= LATENT | {"model_type": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-6}
+            shapes = with_latent_attention(shapes, "layers.0", None, 2 * HIDDEN)
+        config |= {"num_hidden_layers": 1, "draft_vocab_size": VOCAB, "eagle_aux_hidden_state_layer_ids": [0, 1]}
+    else:
+        markov = {"markov_rank": RANK} if method == "DSPARK" else {}
+        options = {"aux_hidden_state_layer_ids": [0, 1], "block_size": 4, "mask_token_id": MASK} | markov
+        config, shapes = speculators(method.lower(), QWEN3, **options), block("vanilla" if markov else None)
+    tensors = draw(shapes)
+    return save(folder, config, tensors), direct.Direct(config, tensors)
 
-    draft, taps = direct.Direct(config, tensors), list(map(np.float64, pair.target.read(np.array(PROMPT)).streams[:2]))
-    ids = draft.borrow(direct.Direct(CONFIGS[name], draw(model_shapes(CONFIGS[name]))))
-    wanted = direct.eagle(draft, ids, [*PROMPT, int(tree.tokens[0, 0])], 3, taps)
-    np.testing.assert_allclose(tree.logits[0], wanted, atol=2e-4)
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, method",
+    [exhaustive(name, method) for name in NAMES for method in ("EAGLE3", "DSPARK")]
+    + [exhaustive(name, "DFLASH") for name in ("deepseek-v3", "qwen3-next")],
+)
+def test_drafts_from_their_features_match_a_direct_computation(name, method, tmp_path):
+    """After a round in which two drafts were accepted."""
+    target = save_model(tmp_path / "target", **FAMILIES[name])
+    folder, draft = save_draft(method, name, tmp_path / "draft")
+    pair, right = specjax.load(target, speculative_draft_model_path=folder, dtype="float32"), REFERENCE[f"{name}/ids"]
+    state, batch = prefilled(pair, [PROMPT], max_new_tokens=8, chunk_size=32)
+    chain = Tree.chain(right[:1], right[None, 1:3], np.zeros((1, 2), "f"))
+    state, done = specjax.verify(pair, state, batch, chain)
+    _, tree = specjax.draft(pair, state, batch, Shape.chain(3))
+    assert pair.drafter.name == method and done.tokens[0].tolist() == right[1:4].tolist()
+
+    text = PROMPT + right[:4].tolist()
+    taps = list(map(np.float64, pair.target.read(np.array(text[:-1])).streams[:2]))
+    tensors = {k.replace("language_model.", ""): x for k, x in draw(model_shapes(CONFIGS[name])).items()}
+    ids = draft.borrow(direct.Direct(CONFIGS[name], tensors))
+    if method == "EAGLE3":
+        wanted = direct.eagle(draft, ids, text, 3, taps)
+    else:
+        rows = zip(direct.block_hidden(draft, text, taps, 4, 3, MASK), tree.tokens[0, :3].tolist(), strict=True)
+        wanted = [direct.block_step(draft, hidden, previous, 0)[0] for hidden, previous in rows]
+    np.testing.assert_allclose(tree.logits[0], wanted, atol=3e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, method",
+    [
+        exhaustive(name, method)
+        for name, methods in {
+            "qwen3-next": ["NEXTN", "DSPARK", "NGRAM", "STANDALONE"],
+            "deepseek-v3": ["NEXTN", "NGRAM"],
+            "gpt-oss": ["EAGLE3"],
+        }.items()
+        for method in methods
+    ],
+)
+def test_the_engines_features_hold_for_them(name, method, tmp_path):
+    """Chunked prefill, a prefix hit, preemption, a penalty and logprobs, under trees."""
+    folder, draft = save_model(tmp_path, **FAMILIES[name]), {"speculative_algorithm": method} | TREE
+    if method == "NEXTN":
+        with_a_fitted_head(name, folder)
+    elif method != "NGRAM":
+        path = folder if method == "STANDALONE" else save_draft(method, name, tmp_path / "draft")[0]
+        draft["speculative_draft_model_path"] = path
+    text = PROMPT + REFERENCE[f"{name}/ids"].tolist()
+    sizes = {"max_running_requests": 2, "chunked_prefill_size": 16, "page_size": 12, "max_total_tokens": 96}
+    with Engine(with_tokenizer(folder), dtype="float32", **sizes, **draft) as engine:
+        cold, hit = (engine.generate(text[:40], GREEDY | {"max_new_tokens": 21}) for _ in range(2))
+        assert cold["output_ids"] == hit["output_ids"] == text[40:]
+        assert (cold["meta_info"]["cached_tokens"], hit["meta_info"]["cached_tokens"]) == (0, 36)
+        assert cold["meta_info"]["spec_verify_ct"] == hit["meta_info"]["spec_verify_ct"]
+
+        steering = GREEDY | {"presence_penalty": 1.5, "return_logprob": True}
+        steered, plain = engine.generate([PROMPT[::-1], PROMPT], [steering, GREEDY])
+        assert plain["output_ids"] == text[21:] and engine._worker.core.ranks.schedulers[0].preemptions
+        output, target = steered["output_ids"], engine.pair.target
+        logits = target.logits(target.read(np.array(PROMPT[::-1] + output[:-1])).streams[-1])[20:]
+    seen = np.cumsum(np.eye(VOCAB)[output], 0) - np.eye(VOCAB)[output] > 0
+    assert output == np.argmax(logits - 1.5 * seen, 1).tolist() != np.argmax(logits, 1).tolist()
+    logprobs = [entry[0] for entry in steered["meta_info"]["output_token_logprobs"]]
+    np.testing.assert_allclose(
+        logprobs, jax.nn.log_softmax(logits - 1.5 * seen)[np.arange(40), np.array(output)], atol=1e-3
+    )
 
 
 @pytest.mark.slow

@@ -20,6 +20,7 @@ from specjax.models.view import View
 class StandaloneState(NamedTuple):
     cache: KVCache
     filled: Int[Array, "pages"]  # how many of each page's tokens the draft has read, which may be behind the target
+    roots: Float[Array, "slots hidden"]  # the hidden row of the root that each request last drafted from
 
     def watermarks(self, page_table: Int[Array, "B W"]) -> Int[Array, "B"]:
         """How many of each request's tokens the cache holds without a gap."""
@@ -58,7 +59,8 @@ class Standalone(Drafter):
         return (Shape(5, 4, 16), Shape.chain(3), Shape.chain(1))
 
     def init(self, pool: Pool) -> StandaloneState:
-        return StandaloneState(self.stack.init(pool), jnp.zeros(pool.pages, jnp.int32))
+        roots = jnp.zeros((pool.slots, self.stack.config.hidden_size), self.stack.dtype)
+        return StandaloneState(self.stack.init(pool), jnp.zeros(pool.pages, jnp.int32), roots)
 
     def observe(self, state: StandaloneState, run: Run) -> StandaloneState:
         # A page that the request has just entered, if only with its next root, holds nothing of the draft's yet.
@@ -103,23 +105,28 @@ class Standalone(Drafter):
     def _catch_up(
         self, state: StandaloneState, context: Context, shape: Shape
     ) -> tuple[StandaloneState, Float[Array, "B rows hidden"]]:
-        """Feeds every unread token up to the root. Returns the root's hidden row, then PARD's mask rows."""
+        """Feeds every unread token up to the root. Returns the root's hidden row, then PARD's mask rows.
+
+        A second draft from one root must not feed it again, as a recurrent layer would then have read it twice.
+        """
         masks = 0 if self.mask_token is None else shape.steps - 1
         stride = shape.steps + 1  # what one round can commit, so the loop runs once while speculation is on
         goal = context.lengths + context.live
 
-        def turn(loop: tuple[StandaloneState, Array, Array]) -> tuple[StandaloneState, Array, Array]:
-            state, read, hidden = loop
+        def turn(loop: tuple[StandaloneState, Array, Array, Array]) -> tuple[StandaloneState, Array, Array, Array]:
+            state, read, hidden, _ = loop
             counts = jnp.minimum(goal - read, stride)
             view = View.causal(context.page_table, read, counts, stride + masks, context.images)
             state, rows = self._feed(state, context.history, view)
-            last = jnp.take_along_axis(rows, (counts[:, None] - 1 + jnp.arange(1 + masks))[..., None], 1, mode="clip")
-            return state, read + counts, jnp.where(counts[:, None, None] > 0, last, hidden)
+            rows, wanted = jnp.concatenate([hidden[:, :1], rows], 1), counts[:, None] + jnp.arange(1 + masks)
+            hidden = jnp.take_along_axis(rows, wanted[..., None], 1, mode="clip")
+            return state, read + counts, hidden, (read + counts < goal).any()
 
-        read = jnp.minimum(state.watermarks(context.page_table), context.lengths)
-        hidden = jnp.zeros((len(read), 1 + masks, self.stack.config.hidden_size), self.stack.dtype)
-        state, _, hidden = jax.lax.while_loop(lambda loop: (loop[1] < goal).any(), turn, (state, read, hidden))
-        return state, hidden
+        read = jnp.minimum(state.watermarks(context.page_table), goal)
+        hidden = state.roots[context.slots, None].repeat(1 + masks, 1)
+        state, _, hidden, _ = jax.lax.while_loop(lambda loop: loop[3], turn, (state, read, hidden, jnp.array(True)))
+        slots = jnp.where(context.live, context.slots, len(state.roots))
+        return state._replace(roots=state.roots.at[slots].set(hidden[:, 0], mode="drop")), hidden
 
     def _feed(
         self, state: StandaloneState, history: Int[Array, "B context"], view: View, seen: Seen | None = None
@@ -131,4 +138,4 @@ class Standalone(Drafter):
         done = self.stack(self.embed(view.pack(tokens)), view, state.cache, seen=seen)
         pages, depths = state.pages(view.page_table, view.positions, real), view.positions % state.cache.page_size + 1
         filled = state.filled.at[pages].max(depths, mode="drop")
-        return StandaloneState(done.cache, filled), view.unpack(done.streams[-1])
+        return state._replace(cache=done.cache, filled=filled), view.unpack(done.streams[-1])
