@@ -110,5 +110,17 @@ def prefill_work(pair: Pair, tokens: int) -> dict[str, Work]:
     }
 
 
+def encoder_work(pair: Pair, tokens: int) -> dict[str, Work]:
+    """The layers of every encoder, for one image."""
+    parts = {}
+    for number, encoder in enumerate(pair.encoders):
+        config, patches = encoder.config, tokens * encoder.config.merge**2
+        keys = sum(patches if whole else min((config.window * config.merge) ** 2, patches) for whole in config.whole)
+        own = patches / mesh.size(mesh.TP)
+        parts[f"encoder {number}"] = _weights(encoder.layers, own)
+        parts[f"attention {number}"] = Work(0, 4 * own * keys * config.width)
+    return parts
+
+
 def total(parts: dict[str, Work]) -> Work:
     return Work(*map(sum, zip(*parts.values(), strict=True)))

@@ -12,8 +12,9 @@ from specjax import loading
 from specjax.bench import floor
 from specjax.compile import hlo, topology
 from specjax.engine import memory, spmd, traces
+from specjax.engine.gallery import encoder_key
 from specjax.engine.plan import Plan, Program, make_plan
-from specjax.engine.runner import jobs
+from specjax.engine.runner import Key, jobs
 from specjax.errors import ConfigError
 from specjax.models.linear import weight_specs
 from specjax.models.sharding import make_mesh
@@ -24,7 +25,7 @@ GIB = 2**30
 
 
 def size(settings: Settings, name: str, context: int) -> dict[str, Any]:
-    """Compiles the largest prefill, and the largest round for one request, for a full batch and for a steered one."""
+    """Compiles the largest prefill and image, and the largest round for one request, a full and a steered batch."""
     devices = topology.devices(name)
     mesh = make_mesh(dp=settings.dp_size, cp=settings.cp_size, tp=settings.tp_size, devices=devices)
     dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
@@ -79,12 +80,13 @@ def _abstract_pair(settings: Settings, mesh: Mesh) -> Pair:
     return jax.tree.unflatten(structure, [placed[owner] for owner in owners])
 
 
-def _lower(pair: Pair, plan: Plan, mesh: Mesh) -> dict[Program | int, Any]:
+def _lower(pair: Pair, plan: Plan, mesh: Mesh) -> dict[Key, Any]:
     weights, state = jax.tree.leaves(pair), spmd.sketch_state(pair, plan.pool)
     leaves = spmd.initial_state(pair, plan.pool, mesh).eval_shape(weights)
     every = jobs(plan, sketches := (traces.sketch(pair), state))
-    keys: list[Program | int] = [plan.prefills[-1], plan.options(1)[0], plan.options(plan.pool.slots)[0]]
+    keys: list[Key] = [plan.prefills[-1], plan.options(1)[0], plan.options(plan.pool.slots)[0]]
     keys += plan.options(plan.pool.slots, steered=True)[:1] if plan.steered else []
+    keys += map(encoder_key, plan.encoders[-1:])
     return {key: spmd.program(every[key][0], sketches, mesh).lower(weights, leaves, *every[key][1]) for key in keys}
 
 
@@ -100,9 +102,11 @@ def _compile(lowered: Any) -> Any:
         ) from error
 
 
-def _describe(key: Program | int, program: Any, pair: Pair, plan: Plan, context: int) -> dict[str, Any]:
+def _describe(key: Key, program: Any, pair: Pair, plan: Plan, context: int) -> dict[str, Any]:
     if isinstance(key, Program):
         name, work = f"batch {key.batch}, {key}", floor.round_work(pair, key.shape, key.batch, context)
+    elif isinstance(key, str):
+        name, work = key, floor.encoder_work(pair, plan.encoders[-1])
     else:
         name, work = f"prefill of {key * plan.tile}", floor.prefill_work(pair, key * plan.tile)
     chip = pltpu.get_tpu_info()

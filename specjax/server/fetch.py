@@ -21,7 +21,7 @@ def allowed_hosts(listed: str | None) -> set[tuple[str, int | None]]:
     """Each host of a list such as `a.example,b.example:8080`, with its port if it has one."""
     hosts: set[tuple[str, int | None]] = set()
     for entry in () if listed is None else re.split(r"\s*[,\s]\s*", listed.strip()):
-        if not (match := _HOST.fullmatch(entry.lower())):
+        if not (match := _HOST.fullmatch(entry.lower())) or not 0 < int(match[2] or 1) < 2**16:
             raise ConfigError(f"allowed_media_domains must list exact hosts, as HOST or HOST:PORT, but has {entry!r}")
         hosts.add((match[1].strip("[]"), int(match[2]) if match[2] else None))
     return hosts
@@ -82,7 +82,7 @@ class Fetcher:
             except TimeoutError:
                 raise RequestError(f"{names[url]} did not arrive within {SECONDS:g} seconds") from None
             except (httpx.HTTPError, httpx.InvalidURL, UnicodeError) as error:
-                raise RequestError(f"{names[url]} could not be fetched: {error or type(error).__name__}") from None
+                raise RequestError(f"{names[url]} could not be fetched: {str(error) or type(error).__name__}") from None
 
         # With no proxy or credentials from the environment.
         headers = {"accept": "image/png, image/jpeg, image/webp, image/gif", "accept-encoding": "identity"}

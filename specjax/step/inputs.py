@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from specjax.errors import RequestError
-from specjax.images import MAX_IMAGE_TOKENS, ImageReader, Picture, Source, take_pictures
+from specjax.images import MAX_IMAGE_TOKENS, ImageReader, ImageToken, Picture, Source, take_pictures
 from specjax.models.cache import Pool
 from specjax.models.image_table import FIELDS
 from specjax.sampling import Sampling, seed_words
@@ -41,7 +41,7 @@ def start(
     vocab, count = pair.target.config.vocab_size, len(prompts)
     if not count or not all(len(prompt) and 0 <= min(prompt) <= max(prompt) < vocab for prompt in prompts):
         raise RequestError(f"prompts must be one or more non-empty lists of ids below {vocab}")
-    prompts, pictures = (prompts, []) if images is None else _with_pictures(pair, prompts, images)
+    prompts, pictures = _with_pictures(pair, prompts, [()] * count if images is None else images)
     page_size = (pair.target.config.page_size or 16) if page_size is None else page_size
     if min(max_new_tokens, chunk_size, page_size) < 1:
         raise RequestError("max_new_tokens, chunk_size and page_size must be positive")
@@ -79,14 +79,20 @@ def start(
 
 def _with_pictures(
     pair: Pair, prompts: Sequence[Sequence[int]], images: Sequence[Sequence[Source]]
-) -> tuple[list[list[int]], list[dict[int, Picture]]]:
-    if not (vision := pair.target.config.vision):
-        raise RequestError("images are not supported, as the target has no image encoder")
+) -> tuple[Sequence[Sequence[int]], list[dict[int, Picture]]]:
+    """The prompts with their images' tokens, and those images, whether they came beside a prompt or in its tokens."""
+    if not isinstance(images, list | tuple) or not all(isinstance(own, list | tuple) for own in images):
+        raise RequestError("images must hold a list for each prompt")
     if len(images) != len(prompts):
         raise RequestError(f"there are {len(prompts)} prompts but {len(images)} lists of images")
+    if not (vision := pair.target.config.vision):
+        if any(images) or any(ImageToken in map(type, prompt) for prompt in prompts):
+            raise RequestError("images are not supported, as the target has no image encoder")
+        return prompts, []
     limit = pair.target.config.context_length
     reader = ImageReader(vision, limit, MAX_IMAGE_TOKENS, limit)
-    both = [take_pictures(reader.expand(*given), vision) for given in zip(prompts, images, strict=True)]
+    given = zip(prompts, images, strict=True)
+    both = [take_pictures(reader.expand(ids, own) if own else ids, vision) for ids, own in given]
     return [ids for ids, _ in both], [pictures for _, pictures in both]
 
 

@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 def train(settings: TrainSettings) -> None:
     loading.prepare_jax()
     # The kernels have no gradient, and a drafter borrows the target's head.
-    serving = Settings(**settings.target(), kernels="reference")
+    serving = Settings(**settings.target(), kernels="reference", max_images=0)
     config, tokenizer = loading.target_config(serving), loading.load_tokenizer(serving)
     if config.latent or config.sinks or config.recurrence:
         raise ConfigError("training is not implemented for a target with latent attention, sinks or recurrent layers")
