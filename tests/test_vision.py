@@ -187,7 +187,7 @@ def test_eagle_drafts_match_a_direct_computation(method, rope, tmp_path):
         check_chain(tree, ids, direct.eagle(draft, ids, text, STEPS, features, **options))
 
 
-@pytest.mark.parametrize("rope", map(exhaustive, ["interleaved", "indices"]))
+@pytest.mark.parametrize("rope", [exhaustive("interleaved"), exhaustive("indices")])
 def test_block_drafts_match_a_direct_computation(rope, tmp_path):
     (config, shapes, _, options), (keys, axes) = BLOCKS["gated-causal"], ROPES[rope]
     pair, draft, ids = with_draft(tmp_path, config | keys | {"target_layer_ids": [1, -1]}, shapes, axes)
@@ -266,6 +266,7 @@ def test_a_text_model_refuses_the_settings_for_images(tmp_path):
         specjax.load(save_model(tmp_path), max_images=2)
 
 
+@pytest.mark.slow
 def test_the_steps_never_take_an_image_for_text(folder):
     pair = specjax.load(folder, dtype="float32")
     carrying = ImageReader(pair.target.config.vision, 3, 40, 256).expand(PROMPT, IMAGES)

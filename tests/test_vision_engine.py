@@ -77,8 +77,9 @@ def figures(reply):
 
 def test_chunks_and_hits_that_end_inside_an_image_change_nothing(engine, encoded):
     assert figures(engine.generate(PROMPT, GREEDY, images=IMAGES)) == (WANTED, 5, 0) and encoded == [20, 6, 36]
-    assert EXPANDED[71:73] == [IMAGE] * 2
-    assert figures(engine.generate(PROMPT, GREEDY, images=IMAGES)) == (WANTED, 5, 72) and encoded[3:] == [36]
+    scored = GREEDY | {"return_logprob": True, "logprob_start_len": 50}  # which shortens the hit
+    assert EXPANDED[47:49] == [IMAGE] * 2
+    assert figures(engine.generate(PROMPT, scored, images=IMAGES)) == (WANTED, 5, 48) and encoded[3:] == [36]
     reply = engine.generate(PROMPT + WANTED[:16], GREEDY | {"max_new_tokens": 5}, images=IMAGES)
     assert figures(reply) == (WANTED[16:], 1, 88) and len(encoded) == 4, "images that are cached whole are not encoded"
 

@@ -1,12 +1,15 @@
 """Vision models on a mesh of CPUs, and compiled for a TPU at their published widths."""
 
+import dataclasses
 import json
 import math
 
+import jax
 import pytest
 
 from specjax import Engine
 from specjax.compile.sizing import size
+from specjax.loading import load_pair
 from specjax.settings import Settings
 from tests.support import exhaustive
 from tests.test_compile import sides
@@ -53,20 +56,23 @@ PUBLISHED = {
 }
 
 
-@pytest.mark.parametrize("name", [exhaustive("qwen2.5-vl"), "qwen3-vl"])
-def test_the_encoder_and_the_steps_compile_for_a_tpu(name, tmp_path):
+@pytest.mark.parametrize(
+    "name, tokens", [("qwen3-vl", 16), exhaustive("qwen3-vl", 4096), exhaustive("qwen2.5-vl", 4096)]
+)
+def test_the_encoder_and_the_steps_compile_for_a_tpu(name, tokens, tmp_path):
     need_libtpu()
     (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"max_pixels": 2**24}))
     sizes = {"max_running_requests": 1, "chunked_prefill_size": 64, "disable_logit_features": True}
-    settings = Settings(model_path=str(tmp_path), tp_size=2, dp_size=2, speculative_algorithm="NGRAM", **sizes)
+    sizes |= {"tp_size": 2, "dp_size": 2, "max_image_tokens": tokens, "context_length": 2 * max(tokens, 64)}
+    settings = Settings(model_path=str(tmp_path), speculative_algorithm="NGRAM", **sizes)
     report = size(settings, "v6e:2x2", 1024)
     *steps, encoder = report["programs"]
-    print(report)
     assert report["kernels"] == "Pallas (TPU)" and len(steps) == 2
     for row in steps:
         assert "tree_attention" in row["kernels"] and row["aliased_bytes"] >= report["state_bytes"]
         assert all(math.prod(sides(c)) <= 64 * 2 * PUBLISHED[name]["hidden_size"] for c in row["collectives"])
-    assert encoder["name"] == "image of 4096" and encoder["aliased_bytes"] >= report["state_bytes"]
-    assert encoder["scratch_bytes"] < 2**30, "no layer holds the scores of all pairs of patches"
+    assert encoder["name"] == f"image of {tokens}" and encoder["aliased_bytes"] >= report["state_bytes"]
+    own = jax.eval_shape(lambda: load_pair(dataclasses.replace(settings, load_format="dummy", dtype="bfloat16")))
+    assert encoder["scratch_bytes"] < own.target.encoder.scratch(tokens) < 2.5 * 2**30, "as the cache leaves room for"
     assert {c["kind"] for c in encoder["collectives"]} == {"all-gather"}

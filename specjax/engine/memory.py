@@ -68,6 +68,7 @@ def pool(settings: Settings, pair: Pair, sketch: Pool, nodes: int, steps: int, c
     if config.mixture and settings.ep_size > settings.tp_size:  # a row for each choice of each rank's tokens
         rows = settings.dp_size * max(chunk, nodes) * config.mixture.per_token
         scratch += 4 * rows * (config.hidden_size + 2 * config.mixture.width)
+    scratch = max([scratch, *(encoder.scratch(sketch.image_rows - chunk) + 2**30 for encoder in pair.encoders)])
     limit = memory.total * fraction if fraction else memory.total - (scratch // 4 if memory.host else scratch)
     fit = max(math.floor((limit - memory.used - one) / page_bytes) + 1, 0)
     if jax.process_count() > 1:  # every host must compile the same shapes

@@ -58,6 +58,11 @@ class Encoder(nnx.Module):
         deep = [f"deepstack_merger_list.{i}" for i in range(len(config.deepstack))]
         self.deep_mergers = nnx.data(take(_merger_shapes(config, width * config.merge**2), *deep) if deep else None)
 
+    def scratch(self, tokens: int) -> int:
+        """The most bytes that an image needs on a device. A compiler may copy the layers' weights to another layout."""
+        weights = sum(stack.size * stack.dtype.itemsize for stack in jax.tree.leaves(self.layers))
+        return weights + 48 * self.config.width * tokens * self.config.merge**2
+
     def __call__(self, pixels: UInt8[Array, "T values"], grid: Int[Array, "2"]) -> Float[Array, "T levels*hidden"]:
         """Encodes an image of `grid` rows and columns of tokens, in reading order. The rest of T is padding."""
         shards, everywhere = mesh.size(mesh.TP), PartitionSpec()
