@@ -190,12 +190,14 @@ def test_the_grammar_allows_just_the_calls_that_the_parser_reads(form, as_tokens
 @pytest.mark.parametrize("form", FORMATS[4:], ids=["qwen", "glm"])
 def test_the_grammar_holds_tagged_values_to_their_schemas(form, as_tokens):
     kinds = {"text": {"type": "string"}, "days": {"type": ["integer", "null"], "maximum": 9}, "at": PARAMETERS}
+    kinds["on"] = {"const": True}
     schema = {"properties": kinds, "required": ["text"], "$defs": PARAMETERS["$defs"]}
     functions = [Function(name="f", parameters=schema, strict=True), Function(name="g", parameters=schema)]
     allows = grammar_of(form, as_tokens, functions)[2]
     good = [{"text": ""}, {"text": "a\n<b>", "days": "9", "at": '{"city": "Paris"}'}, {"text": "1", "days": "null"}]
     bad = [{}, {"text": "a", "days": "10"}, {"text": "a", "at": "{}"}, {"text": "a", "other": "1"}]
-    assert [allows(tagged(form, "f", x), forced=True, several=True) for x in good + bad] == [True] * 3 + [False] * 4
+    good, bad = [*good, {"text": "", "days": "None", "on": "True"}], [*bad, {"text": "", "on": "False"}]
+    assert [allows(tagged(form, "f", x), forced=True, several=True) for x in good + bad] == [True] * 4 + [False] * 5
     assert all(allows(tagged(form, "g", x), forced=False, several=False) for x in good + bad)
 
     kinds["text"]["pattern"] = "^a$"

@@ -7,7 +7,7 @@ from typing import Any
 Schema = dict[str, Any]
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
-_PYTHON = {"True": "true", "False": "false", "None": "null"}  # as Qwen's templates show them
+PYTHON = {"True": True, "False": False, "None": None}  # as Qwen's templates show them
 _MOST_PARTS = 256  # that one schema's references and unions are followed through
 
 
@@ -41,7 +41,7 @@ def _split(schema: Schema, root: Schema) -> Iterator[Schema]:
     if isinstance(kinds := schema.get("type"), list):
         return beside("type", *({"type": kind} for kind in kinds))
     if kinds is None and isinstance(values := [schema["const"]] if "const" in schema else schema.get("enum"), list):
-        return beside("type", *({"type": kind} for kind in dict.fromkeys(map(_type_of, values))))
+        return beside("type", *({"type": kind} for kind in dict.fromkeys(map(type_of, values))))
     return iter(())
 
 
@@ -61,14 +61,14 @@ def types_of(parameters: Schema, key: str) -> set[str]:
 
 def as_json(text: str, types: set[str]) -> str:
     """The text as it stands if it is JSON of one of these types, and otherwise as a string."""
-    bare = _PYTHON.get(text.strip(), text.strip())
+    bare = json.dumps(PYTHON[text.strip()]) if text.strip() in PYTHON else text.strip()
     try:
-        kind = _type_of(json.loads(bare, parse_constant=int))  # which refuses NaN and Infinity
+        kind = type_of(json.loads(bare, parse_constant=int))  # which refuses NaN and Infinity
     except (ValueError, RecursionError):
         kind = "string"
     fits = "string" not in types or kind in types or (kind == "integer" and "number" in types)
     return bare if fits and kind != "string" else json.dumps(text, ensure_ascii=False)
 
 
-def _type_of(value: Any) -> str:
+def type_of(value: Any) -> str:
     return _TYPES.get(type(value), "null")

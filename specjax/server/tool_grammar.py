@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 
 from specjax.errors import RequestError
-from specjax.server.arguments import Schema, alternatives, members
+from specjax.server.arguments import PYTHON, Schema, alternatives, members, type_of
 from specjax.server.formats import CHANNEL, CONSTRAIN, END, HARMONY, MESSAGE, START, Tags, ToolFormat
 from specjax.server.schemas import Function
 from specjax.server.tokens import Vocabulary
@@ -103,6 +103,10 @@ class _Writer:
                 if part.get("type") != "string" and ("type" in part or set(part) - _NOTES):
                     definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
                     options.append(f"{_json(definitions | part, function)} {literal(closing)}")
+                    # A model that means True, and may not write it, could as well end up with false.
+                    for word, meant in PYTHON.items():
+                        if type_of(meant) == part.get("type") and (not isinstance(listed, list) or meant in listed):
+                            options.append(literal(word + closing))
                     continue
                 _refuse_others(function, part, "enum", "const")
                 texts = [text for text in listed if isinstance(text, str)] if isinstance(listed, list) else None
