@@ -19,6 +19,8 @@ CUDA_GRAPH = "--cuda-graph-"  # every flag that starts so counts as the first of
 RULES = (
     Rule("--speculative-config= --master-addr= --master-port= --enable-prefix-caching --no-enable-prefix-caching", ""),
     Rule("--enable-expert-parallel --enable-dp-attention --attn-dp-size=", ""),
+    Rule("--pp-size= --pipeline-parallel-size=", "there is no pipeline parallelism; use --tp-size or --ep-size", 1),
+    Rule("--enable-lora --lora-paths= --lora-modules=", "merge a LoRA adapter into its checkpoint first"),
     Rule("--kv-cache-dtype=", "the KV cache has the weights' dtype", "auto"),
     Rule("--quantization=", "weights are read as they are stored, and computed in --dtype"),
     Rule(

@@ -137,6 +137,8 @@ def test_flags_that_only_warn(flags, caplog):
     ("line", "message"),
     [
         ("--attn-dp-size 2", "with --attn-dp-size, --tp-size counts all devices"),
+        ("--pp-size 2", "there is no pipeline parallelism"),
+        ("--enable-lora --lora-paths a", "merge a LoRA adapter"),
         ("--attn-dp-size two", "--attn-dp-size must be a positive integer"),
         ("--enable-dp-attention --tp 8 --dp 2 --ep 4", "--ep-size must be above the 4 devices of a rank"),
         ("--enable-expert-parallel --tp 4 --ep 2", "makes --ep-size equal --tp-size"),
