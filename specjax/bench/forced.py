@@ -57,7 +57,9 @@ def forced_step(
     node = jnp.arange(shape.nodes)
     beside = node - shape.steps - 1
     parents = jnp.where(beside < 0, jnp.maximum(node - 1, 0), jnp.where(beside < shape.steps, beside, 0))
+    # They also repeat themselves, and equal tokens would share their experts.
     tree = tree._replace(
+        tokens=jnp.where(chance == REAL, tree.tokens, (tree.tokens + node) % pair.target.config.vocab_size),
         parents=jnp.where(chance == REAL, tree.parents, parents),
         scores=jnp.where(chance == REAL, tree.scores, node * jnp.log(jnp.maximum(chance, 1e-3))),
         size=jnp.where(chance == REAL, tree.size, shape.nodes),

@@ -42,18 +42,19 @@ def _write_models(folder: Path, shape: str, drafter: str) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _server(settings: dict[str, Any]) -> Iterator[tuple[str, float]]:
-    """A server on a free port of this machine: its URL, and the seconds until it was ready."""
+def _server(settings: dict[str, Any]) -> Iterator[tuple[str, float, float]]:
+    """A server on a free port of this machine: its URL, the seconds until it was ready, and those for the weights."""
     flags = [f"--{name.replace('_', '-')}={value}" for name, value in settings.items()]
     start = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-m", "specjax.serve", "--port=0", *flags], stdout=subprocess.PIPE
-    ) as server:
+    command = [sys.executable, "-m", "specjax.serve", "--port=0", *flags]
+    with tempfile.TemporaryFile() as log, subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log) as server:
         try:
             url = re.search(rb"http://\S+:\d+", server.stdout.readline() if server.stdout else b"")
-            if not url:
+            seconds, said = time.perf_counter() - start, os.pread(log.fileno(), 2**24, 0).decode(errors="replace")
+            print(said, file=sys.stderr)
+            if not url or not (weights := re.search(r"The weights took ([\d.]+) s", said)):
                 raise EngineError("the server did not start; its message is above")
-            yield url[0].decode(), time.perf_counter() - start
+            yield url[0].decode(), seconds, float(weights[1])
         finally:
             server.kill()
 
@@ -87,10 +88,10 @@ def main(prog: str, description: str, argv: list[str]) -> None:
         settings = _write_models(Path(folder), args.shape, args.drafter)
         os.environ["JAX_COMPILATION_CACHE_DIR"] = f"{folder}/cache"
         os.environ["JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS"] = "0.1"
-        with _server(settings) as (_, cold):
-            print(f"Ready in {cold:.1f} s with an empty cache", flush=True)
-        with _server(settings) as (url, warm):
-            print(f"Ready in {warm:.1f} s with a warm cache", flush=True)
+        with _server(settings) as (_, cold, cold_weights):
+            print(f"Ready in {cold:.1f} s with an empty cache, {cold_weights} s of them for the weights", flush=True)
+        with _server(settings) as (url, warm, warm_weights):
+            print(f"Ready in {warm:.1f} s with a warm cache, {warm_weights} s of them for the weights", flush=True)
 
             def stream(requests: int, tokens: int) -> int:
                 return sum(clients.map(_stream, [url] * requests, [tokens] * requests))
@@ -111,4 +112,5 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     report.print_table(("requests", "engine tokens/s", "HTTP tokens/s", "share"), rows)
     speeds = [dict(zip(("concurrency", "engine", "http"), row, strict=False)) for row in rows]
     results = {"device": report.device_name(), "cold_seconds": cold, "warm_seconds": warm, "settings": info}
+    results |= {"cold_weights_seconds": cold_weights, "warm_weights_seconds": warm_weights}
     report.write_json(args.json, results | {"tokens_per_second": speeds})

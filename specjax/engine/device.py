@@ -1,8 +1,7 @@
 """The engine's side of the device or mesh: the weights, the state and the compiled programs."""
 
-import functools
-import threading
 from collections.abc import Callable, Hashable, Mapping
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -21,6 +20,15 @@ from specjax.step.state import Pair, State, init_state
 # A function (weights, state, *inputs) -> (state, results) of flat lists, whose repr tells it from all others,
 # and inputs for it. Inputs and results have a leading axis of rows, those of one rank after those of another.
 Job = tuple[Callable[..., Any], tuple[np.ndarray, ...]]
+
+
+# XLA would compile and time dozens of kernels for each large product, where cuBLAS's first choice is as fast. And it
+# counts a cache that is written in place twice, so that it would recompute values to save memory that is not short.
+_GPU_OPTIONS = {
+    "xla_gpu_autotune_level": 0,
+    "xla_gpu_enable_triton_gemm": False,
+    "xla_disable_hlo_passes": "rematerialization",
+}
 
 
 class Device:
@@ -43,17 +51,13 @@ class Device:
     def compile(self, jobs: Mapping[Any, Job], progress: bool = False) -> None:
         """Starts compiling every program, side by side. Missing traces are made by helpers, or else right here."""
         folder, helpers = traces.folder(), traces.helpers()
-        pool, turns = ThreadPoolExecutor(min(traces.cores(), 16)), threading.Semaphore(helpers)
+        pool, self._helpers = ThreadPoolExecutor(min(traces.cores(), 16)), traces.Helpers(helpers)
+        options = _GPU_OPTIONS if jax.default_backend() == "gpu" else None
 
         def lower(function: Callable[..., Any], args: tuple) -> Any:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)
 
-        def with_helper(trace: traces.Trace, args: tuple) -> Any:
-            with turns:
-                function = trace.make_elsewhere()
-            return lower(function, args).compile()
-
-        def start(step: Callable[..., Any], args: tuple) -> Callable[[], Any]:
+        def start(step: Callable[..., Any], args: tuple) -> Callable[[Any], Any]:
             if not self._mesh.empty:
                 return spmd.program(step, self.sketch, self._mesh).lower(*args).compile
             if not folder or not self._description or not getattr(step, "storable", True):
@@ -61,19 +65,21 @@ class Device:
             trace = traces.Trace(step, args, f"{self._description} {step}", folder)
             if (stored := trace.read()) or helpers < 2:
                 return lower(stored or trace.make(), args).compile
-            return functools.partial(with_helper, trace, args)
+            return lambda options: lower(self._helpers.make(trace), args).compile(options)
 
         self._bar = tqdm(total=len(jobs), desc="Compiling", disable=not progress)
         self._compiling: dict[Any, Future] = {}
         for key, (step, inputs) in jobs.items():
-            self._compiling[key] = pool.submit(start(step, (self.weights, self._state, *inputs)))
+            self._compiling[key] = pool.submit(start(step, (self.weights, self._state, *inputs)), options)
             self._compiling[key].add_done_callback(lambda _: self._bar.update())
         self._numbers = {key: number for number, key in enumerate(jobs)}
         pool.shutdown(wait=False)
 
     def wait(self) -> None:
-        self.programs = {key: future.result() for key, future in self._compiling.items()}
+        futures.wait(self._compiling.values())
+        self._helpers.close()
         self._bar.close()
+        self.programs = {key: future.result() for key, future in self._compiling.items()}
 
     def launch(self, key: Any, *inputs: np.ndarray) -> Any:
         """Returns at once, with the program's results on their way to the host."""

@@ -3,6 +3,7 @@
 import dataclasses
 import logging
 import sys
+import time
 
 import jax
 
@@ -39,7 +40,9 @@ def _start(
     settings: Settings, drafter: loading.OwnDrafter | None, progress: bool, processors: tuple, link: Link | None
 ) -> tuple[Pair, Runner]:
     with jax.set_mesh(loading.mesh_for(settings)):
-        pair = loading.load_pair(settings, drafter, progress)
+        start = time.perf_counter()
+        pair = jax.block_until_ready(loading.load_pair(settings, drafter, progress))
+        log.info("The weights took %.1f s", time.perf_counter() - start)
         plan = make_plan(settings, pair)
         if processors:
             plan = dataclasses.replace(plan, processors=processors)

@@ -4,12 +4,15 @@ JAX finds a compiled program by its lowered text, so with that cache alone a war
 every program, which takes most of its time. Here the lowered program is found by what went into the trace.
 """
 
+import contextlib
 import hashlib
+import itertools
 import logging
 import os
 import pickle
 import subprocess
 import sys
+import threading
 import uuid
 from collections.abc import Callable
 from pathlib import Path
@@ -25,6 +28,7 @@ import specjax
 from specjax.step.state import Pair
 
 log = logging.getLogger(__name__)
+_DONE = b"specjax has traced\n"
 
 
 def _hash_source() -> str:
@@ -85,15 +89,44 @@ class Trace:
             log.warning("Cannot keep a traced program, so the next start will be slower: %s", error)
         return _open(program)
 
-    def make_elsewhere(self) -> Callable[..., Any]:
-        """Traces in a process of its own, which stays off the device. Threads would share one interpreter."""
-        env = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
-        command = [sys.executable, "-m", __name__]
-        done = subprocess.run(command, input=pickle.dumps(self), env=env, capture_output=True)
-        if traced := self.read():
-            return traced
-        log.warning("Tracing here, as another process could not: %s", done.stderr.decode(errors="replace")[-300:])
-        return self.make()
+
+class Helpers:
+    """Processes that trace, and stay off the device. Threads would share one interpreter.
+
+    Each is started on first use and then kept, as its imports and the kernels that it has traced serve again.
+    """
+
+    def __init__(self, count: int) -> None:
+        self._turns, self._idle = threading.Semaphore(count), list[subprocess.Popen]()
+
+    def make(self, trace: Trace) -> Callable[..., Any]:
+        with self._turns:
+            try:
+                helper = self._idle.pop()
+            except IndexError:
+                env = os.environ | {"JAX_PLATFORMS": "cpu", "PYTHONPATH": os.pathsep.join(sys.path)}
+                pipes: dict[str, Any] = dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+                helper = subprocess.Popen([sys.executable, "-m", __name__], env=env, stderr=subprocess.STDOUT, **pipes)
+            assert helper.stdin and helper.stdout
+            with contextlib.suppress(BrokenPipeError):
+                helper.stdin.write(pickle.dumps(trace))
+                helper.stdin.flush()
+            said = b"".join(itertools.takewhile(lambda line: not line.endswith(_DONE), helper.stdout))
+            if traced := trace.read():
+                self._idle.append(helper)
+                return traced
+        _end(helper)
+        log.warning("Tracing here, as another process could not: %s", said.decode(errors="replace")[-300:])
+        return trace.make()
+
+    def close(self) -> None:
+        while self._idle:
+            _end(self._idle.pop())
+
+
+def _end(helper: subprocess.Popen) -> None:
+    with contextlib.suppress(BrokenPipeError), helper:
+        helper.kill()
 
 
 def _open(program: bytes) -> Callable[..., Any]:
@@ -121,10 +154,12 @@ def cores() -> int:
 
 
 if __name__ == "__main__":
-    trace = pickle.load(sys.stdin.buffer)  # from the parent process, never from a file
-    if trace.source != SOURCE:
-        sys.exit("specjax's source has changed since it was imported")
-    for name, value in trace.options.items():
-        if jax.config.values.get(name, value) != value:
-            jax.config.update(name, value)
-    trace.make()
+    while sys.stdin.buffer.peek(1):  # type: ignore[union-attr]
+        trace = pickle.load(sys.stdin.buffer)  # from the parent process, never from a file
+        if trace.source != SOURCE:
+            sys.exit("specjax's source has changed since it was imported")
+        for name, value in trace.options.items():
+            if jax.config.values.get(name, value) != value:
+                jax.config.update(name, value)
+        trace.make()
+        os.write(1, _DONE)
