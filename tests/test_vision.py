@@ -9,9 +9,13 @@ import pytest
 
 import specjax
 from specjax import ConfigError, RequestError, Shape
+from specjax.engine.plan import make_plan
 from specjax.images import ImageReader
 from specjax.models.view import View
+from specjax.settings import Settings
 from specjax.step.seeing import seen_by
+from specjax.train import parse
+from specjax.training.loop import train
 from tests import direct
 from tests.checkpoints import BASE, HEAD, VOCAB, draw, model_shapes, save, save_model
 from tests.support import exhaustive, run_rounds
@@ -259,6 +263,28 @@ def test_an_encoder_that_is_not_built_is_refused(encoder, processor, message, fo
     edit(folder, "preprocessor_config.json", **processor)
     with pytest.raises(ConfigError, match=message):
         specjax.load(folder)
+
+
+@pytest.mark.parametrize(
+    "processor, setting, sizes",
+    [(16384, None, (64, 128, 256, 512, 1024)), (16384, 200, (64, 128, 200)), (40, 200, (40,))],
+)
+def test_the_encoder_is_compiled_for_doublings_up_to_the_lower_limit(processor, setting, sizes, folder):
+    edit(folder, "preprocessor_config.json", max_pixels=processor * 8 * 8)
+    plan = make_plan(Settings(model_path=folder, max_image_tokens=setting), specjax.load(folder), jax.devices("cpu")[0])
+    assert plan.encoders == sizes and plan.pool.image_rows == plan.chunk + sizes[-1]
+
+
+@families(among=BOTH)
+def test_a_drafter_that_is_trained_on_text_turns_as_its_target_does(name, tmp_path):
+    folder, data = save_seeing(tmp_path / "target", name), tmp_path / "prompts.jsonl"
+    data.write_text("\n".join(json.dumps({"prompt": f"number {i}"}) for i in range(12)))
+    flags = "--method EAGLE3 --taps 1 --drafts 2 --steps 2 --held-out 2 --max-length 64 --max-new-tokens 8"
+    flags += " --anchors 4 --batch-size 1 --max-running-requests 1"
+    train(parse(["--model-path", folder, "--data", str(data), "--output", str(tmp_path / "out"), *flags.split()]))
+    pair = specjax.load(folder, speculative_draft_model_path=str(tmp_path / "out"), dtype="float32")
+    assert pair.drafter.stack.config.rope == pair.target.config.rope
+    assert decode(pair, Shape.chain(2), 8)[0] == REFERENCE[f"{name}/ids"][:8].tolist()
 
 
 def test_a_text_model_refuses_the_settings_for_images(tmp_path):

@@ -1,5 +1,6 @@
 """Images through the engine and the server. The model drafts for itself, so every draft must be accepted."""
 
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import jax
@@ -8,6 +9,7 @@ import pytest
 from scipy.special import log_softmax
 
 from specjax import ConfigError, Engine, RequestError
+from specjax.images import ImageReader
 from specjax.server.app import create_app
 from specjax.server.settings import ServerSettings
 from tests.scripted_engine import ScriptedEngine
@@ -187,6 +189,17 @@ def test_a_slow_host_holds_up_nobody_else(http, host):
         assert not any(future.done() for future in slow)
         host.over.set()
     assert {future.result().status_code for future in slow} == {400}
+
+
+def test_text_does_not_queue_behind_images_that_are_being_decoded(http, monkeypatch):
+    go, reading, read = threading.Event(), [], ImageReader.read
+    monkeypatch.setattr(ImageReader, "read", lambda *args: (reading.append(1), go.wait(60)) and read(*args))
+    with ThreadPoolExecutor(40) as pool:  # more than the event loop has threads
+        slow = [pool.submit(post, http, "/tokenize", messages=user(shown(URLS[1]))) for _ in range(40)]
+        wait_until(lambda: len(reading) >= 4)
+        assert len(post(http, GENERATE, text="a", sampling_params=GREEDY)["output_ids"]) == 21 and len(reading) == 4
+        go.set()
+    assert {future.result()["tokens"].count(IMAGE) for future in slow} == {6}
 
 
 REFUSED = [

@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 
+import httpx
 import jax
 import pytest
 
@@ -13,9 +14,11 @@ from specjax.loading import load_pair
 from specjax.settings import Settings
 from tests.support import exhaustive
 from tests.test_compile import sides
+from tests.test_hosts import hosts, url_of
 from tests.test_vision import REFERENCE
 from tests.tpu_topology import need_libtpu
 from tests.vision_checkpoints import IMAGES, PROMPT, save_seeing
+from tests.vision_hosts import data_url
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +47,23 @@ def test_the_engine_serves_images_on_a_mesh(name, mesh, tmp_path):
     assert [reply["meta_info"]["spec_verify_ct"] for reply in replies + swapped] == [5] * 4
 
 
+@pytest.mark.exhaustive
+def test_two_hosts_encode_an_image_together(tmp_path):
+    flags = [
+        "--model-path",
+        save_seeing(tmp_path / "model", "qwen3-vl"),
+        "--tp",
+        "2",
+        "--speculative-algorithm",
+        "NGRAM",
+    ]
+    body = {"input_ids": PROMPT, "image_data": list(map(data_url, IMAGES))}
+    body["sampling_params"] = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
+    with hosts(tmp_path, 1, *[[*flags, "--speculative-num-steps", "3"]] * 2) as processes:
+        reply = httpx.post(f"{url_of(processes[0], tmp_path)}/generate", json=body, timeout=120, trust_env=False).json()
+    assert reply["output_ids"] == REFERENCE["qwen3-vl/ids"].tolist()
+
+
 _TEXT = {"num_hidden_layers": 1, "max_position_embeddings": 32768}
 # The widths of Qwen2.5-VL-7B and Qwen3-VL-8B. An encoder's layers are one loop, so it keeps them all.
 PUBLISHED = {
@@ -54,6 +74,9 @@ PUBLISHED = {
     | {"model_type": "qwen3_vl", "vocab_size": 151936, "hidden_size": 4096, "intermediate_size": 12288}
     | {"num_attention_heads": 32, "num_key_value_heads": 8, "vision_config": {"depth": 27}},
 }
+# This compiles several times sooner.
+_NARROW = {"vocab_size": 1024, "image_token_id": 9, "hidden_size": 256, "intermediate_size": 256}
+_NARROW |= {"num_attention_heads": 8, "vision_config": {"hidden_size": 144, "num_heads": 2, "intermediate_size": 256}}
 
 
 @pytest.mark.parametrize(
@@ -61,17 +84,18 @@ PUBLISHED = {
 )
 def test_the_encoder_and_the_steps_compile_for_a_tpu(name, tokens, tmp_path):
     need_libtpu()
-    (tmp_path / "config.json").write_text(json.dumps(PUBLISHED[name]))
+    config, method = (PUBLISHED[name], "NGRAM") if tokens > 16 else (PUBLISHED[name] | _NARROW, None)
+    (tmp_path / "config.json").write_text(json.dumps(config))
     (tmp_path / "preprocessor_config.json").write_text(json.dumps({"max_pixels": 2**24}))
     sizes = {"max_running_requests": 1, "chunked_prefill_size": 64, "disable_logit_features": True}
     sizes |= {"tp_size": 2, "dp_size": 2, "max_image_tokens": tokens, "context_length": 2 * max(tokens, 64)}
-    settings = Settings(model_path=str(tmp_path), speculative_algorithm="NGRAM", **sizes)
+    settings = Settings(model_path=str(tmp_path), speculative_algorithm=method, **sizes)
     report = size(settings, "v6e:2x2", 1024)
     *steps, encoder = report["programs"]
     assert report["kernels"] == "Pallas (TPU)" and len(steps) == 2
     for row in steps:
         assert "tree_attention" in row["kernels"] and row["aliased_bytes"] >= report["state_bytes"]
-        assert all(math.prod(sides(c)) <= 64 * 2 * PUBLISHED[name]["hidden_size"] for c in row["collectives"])
+        assert all(math.prod(sides(c)) <= 64 * 2 * config["hidden_size"] for c in row["collectives"])
     assert encoder["name"] == f"image of {tokens}" and encoder["aliased_bytes"] >= report["state_bytes"]
     own = jax.eval_shape(lambda: load_pair(dataclasses.replace(settings, load_format="dummy", dtype="bfloat16")))
     assert encoder["scratch_bytes"] < own.target.encoder.scratch(tokens) < 2.5 * 2**30, "as the cache leaves room for"

@@ -115,6 +115,7 @@ def published(settings: TrainSettings, target: ModelConfig) -> tuple[Blueprint, 
 def designed(settings: TrainSettings, target_json: Mapping[str, Any], mask_token: int) -> Blueprint:
     """A new drafter with the target's layer shape: EAGLE-3 in SpecForge's layout, and the others in DeepSpec's."""
     target = ModelConfig.from_dict(target_json, settings.model_path)
+    target_json = {**target_json, **(target_json.get("text_config") or {})}
     copied = ("rope_theta", "rope_scaling", "rope_parameters", "bos_token_id", "eos_token_id")
     config = {key: target_json[key] for key in copied if key in target_json} | {
         "vocab_size": target.vocab_size,
