@@ -292,12 +292,17 @@ def test_a_text_model_refuses_the_settings_for_images(tmp_path):
         specjax.load(save_model(tmp_path), max_images=2)
 
 
-@pytest.mark.slow
-def test_the_steps_never_take_an_image_for_text(folder):
+@pytest.mark.exhaustive
+def test_the_steps_take_the_images_that_ids_carry(folder):
     pair = specjax.load(folder, dtype="float32")
     carrying = ImageReader(pair.target.config.vision, 3, 40, 256).expand(PROMPT, IMAGES)
     own, beside = specjax.start(pair, [carrying])[0], specjax.start(pair, [PROMPT], images=[IMAGES])[0]
     np.testing.assert_array_equal(own.images[0], beside.images[0])
+
+
+def test_the_steps_never_take_an_image_for_text(folder):
+    pair = specjax.load(folder)
+    carrying = ImageReader(pair.target.config.vision, 3, 40, 256).expand(PROMPT, IMAGES)
     with pytest.raises(RequestError, match="a place for an image at token 3, but no image"):
         specjax.start(pair, [PROMPT])
     with pytest.raises(RequestError, match="a list for each prompt"):
