@@ -15,6 +15,10 @@ LLAMA, QWEN = (str(CONFORMANCE / "targets" / name) for name in ("tiny-llama", "t
 EOS = 2
 
 
+def slow(*values, **options):
+    return pytest.param(*values, marks=pytest.mark.slow, **options)
+
+
 def exhaustive(*values, **options):
     """A case of a slow test that CI leaves out."""
     return pytest.param(*values, marks=pytest.mark.exhaustive, **options)

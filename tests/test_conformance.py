@@ -21,10 +21,12 @@ from tests.support import (
     paths_of,
     prompts_of,
     run_rounds,
+    slow,
     target_of,
 )
 
 DRAFTS = sorted(path.name for path in (CONFORMANCE / "drafts").iterdir())
+QUICK = ("eagle3-safeailab", "dspark-deepspec")
 # All twelve cases run as one batch, and every prompt crosses a chunk's edge.
 OPTIONS = {"max_new_tokens": 96, "stop_ids": [EOS], "chunk_size": 16}
 SAMPLED = OPTIONS | {
@@ -55,7 +57,7 @@ def check_sampled(pair, target, shape, least, budget=None):
     assert sum(len(output) - 1 for output in outputs) / sum(map(len, rounds)) > least
 
 
-@pytest.mark.parametrize("name", DRAFTS)
+@pytest.mark.parametrize("name", [name if name in QUICK else slow(name) for name in DRAFTS])
 def test_chain_matches_every_round(name):
     pair, wanted = load_draft(name), expected(draft_path(name))
     assert pair.drafter.name == wanted["algorithm"]

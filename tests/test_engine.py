@@ -293,6 +293,7 @@ def test_hazards_6_and_31_any_tuner_decision_gives_the_same_text_and_compiles_no
     assert late["meta_info"]["spec_accept_length"] > 3
 
 
+@pytest.mark.exhaustive
 def test_rejection_sampling_through_the_engine(plain, monkeypatch):
     settings = COMMON | {"max_running_requests": 2, "speculative_use_rejection_sampling": True, "max_total_tokens": 96}
     params = [{"temperature": i % 2, "sampling_seed": i, "max_new_tokens": 40, "ignore_eos": True} for i in range(8)]
@@ -420,6 +421,7 @@ def test_the_engine_imports_without_the_servers_packages():
     assert subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[1]).returncode == 0
 
 
+@pytest.mark.slow
 def test_a_second_start_traces_nothing_unless_the_stored_trace_is_damaged(tmp_path, monkeypatch):
     folder, traced, run = jax.config.values["jax_compilation_cache_dir"], [], Step.__call__
     monkeypatch.setattr(Step, "__call__", lambda self, *args: traced.append(self) or run(self, *args))

@@ -67,6 +67,7 @@ def test_a_wheel_serves_on_python_3_11(folder):
     assert check_serves(install("3.11", wheel, folder), folder) == (0, 10)
 
 
+@pytest.mark.exhaustive
 def test_a_git_url_serves_on_the_newest_jax(folder):
     # A repository of the files as they are now, so that this needs no history and sees uncommitted work.
     repository = folder / "specjax.git"

@@ -77,6 +77,7 @@ def test_each_family_gives_the_references_logits_on_the_kernels(name):
     assert np.quantile(errors, 0.7) < 0.1
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(NATIVE != "reference", reason="the real kernels run here")
 def test_the_engine_decodes_through_the_interpreted_tpu_kernels():
     case = expected(draft_path("eagle3-safeailab"), "expected_tree.json")["cases"][0]
@@ -102,6 +103,7 @@ def abstract_step(backend, method, monkeypatch):
     return jax.eval_shape(build)
 
 
+@pytest.mark.slow
 def test_a_whole_round_compiles_for_v6e_with_the_cache_in_place(monkeypatch):
     pair, state, batch, _ = abstract_step("tpu", "eagle3", monkeypatch)
     step = functools.partial(decode_step, shape=Shape(5, 4, 16), budget=24)

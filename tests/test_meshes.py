@@ -170,12 +170,12 @@ def test_a_mesh_gives_one_devices_ids_and_verify_counts(sizes):
     assert alone["chain"] != alone["ragged"] != alone["tree"]
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 @pytest.mark.parametrize(
     "draft, axes, options",
     [
         ("eagle3-safeailab", {"tp": 2, "cp": 2}, {}),
-        exhaustive("dflash-speculators", {"tp": 4}, {"speculative_draft_tp_size": 1}),
+        ("dflash-speculators", {"tp": 4}, {"speculative_draft_tp_size": 1}),
     ],
 )
 def test_the_public_steps_match_the_authors_rounds_on_a_mesh(draft, axes, options):

@@ -69,6 +69,7 @@ def p_value(texts, table):
     return stats.chisquare(counts[exact > 0], exact[exact > 0] / exact.sum() * len(texts)).pvalue
 
 
+@pytest.mark.slow
 def test_shared_noise_gives_the_targets_distribution_and_one_text_for_every_shape():
     plain, _ = draws(pair_of(), PLAIN)
     assert p_value(plain, TARGET) > FITS
@@ -82,6 +83,7 @@ def test_the_test_notices_a_planted_bias():
     assert p_value(draws(pair_of(), PLAIN, temperature=0.9)[0], TARGET) < FAILS
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rejection", [False, True])
 def test_hazard_7_a_poor_draft_leaves_no_trace(rejection):
     target, draft = [0.5, 0.3, 0.2], [0.1, 0.2, 0.7]
@@ -91,6 +93,7 @@ def test_hazard_7_a_poor_draft_leaves_no_trace(rejection):
         assert accepted == pytest.approx(0.5 + 0.25, abs=0.06)
 
 
+@pytest.mark.slow
 def test_rejection_is_lossless_under_the_planner_and_beside_greedy_requests():
     temperature = [1.0, 1.0, 1.0, 0.0] * (BATCH // 4)
     texts, accepted = draws(pair_of(), CHAIN, 20, int(1.7 * BATCH), rejection=True, temperature=temperature)
@@ -121,6 +124,7 @@ def test_the_test_notices_a_planner_that_peeks():
     assert p_value(texts, TARGET) < FAILS
 
 
+@pytest.mark.slow
 def test_hazard_8_a_picked_draft_is_not_taken_for_a_sampled_one():
     target = [0.3, 0.7, 0]
     pair = pair_of(target, [0.6, 0.4, 0], Picking)

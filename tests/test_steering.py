@@ -24,7 +24,7 @@ from specjax.engine import plan
 from specjax.engine.intake import Intake
 from specjax.sampling import Sampling, seed_words
 from specjax.settings import Settings
-from tests.support import EOS, LLAMA, QWEN, draft_path, outputs_of, prompts_of
+from tests.support import EOS, LLAMA, QWEN, draft_path, exhaustive, outputs_of, prompts_of
 
 CONTEXT, VOCAB = 128, 768
 PROMPTS, OUTPUTS = prompts_of(LLAMA), outputs_of(LLAMA)
@@ -50,10 +50,7 @@ def spoil(logits, text, length, arguments):
     return jnp.where(length == arguments[0], jnp.nan, logits)
 
 
-MARKS = dict.fromkeys(SLOW, pytest.mark.slow) | {"ragged dspark tree": [pytest.mark.slow, pytest.mark.exhaustive]}
-
-
-@pytest.fixture(scope="module", params=[pytest.param(name, marks=MARKS.get(name, ())) for name in QUICK | SLOW])
+@pytest.fixture(scope="module", params=[*QUICK, *map(exhaustive, SLOW)])
 def engine(request):
     (model, settings), steered = (QUICK | SLOW)[request.param], plan._steered
     with pytest.MonkeyPatch.context() as patch:

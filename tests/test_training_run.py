@@ -171,7 +171,7 @@ runpy.run_module("specjax.train", run_name="__main__")
 """
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
     short = ["--steps", 30, "--checkpoint-every", 10, "--eval-every", 15, "--held-out", 8]
     args = flags(tmp_path, *short, "--max-running-requests", 1, "--answers", tmp_path / "answers")
@@ -225,7 +225,7 @@ def test_the_benchmark_counts_about_two_flops_a_target_weight_and_six_a_draft_we
     assert flops["draft's layers"] / 3584 == pytest.approx(6 * 6.95e9 * 5 / 36 + 15 * attention, rel=0.01)
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_the_benchmark_runs(tmp_path):
     sizes = ["--tokens", "32", "--anchors", "8", "--batch-size", "2", "--steps", "1"]
     bench.main("", "", ["--shape", "tiny", "--method", "eagle3", *sizes, "--json", str(tmp_path / "out.json")])

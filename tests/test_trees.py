@@ -16,7 +16,18 @@ from specjax.drafters.base import Context
 from specjax.drafters.ngram import Ngram
 from specjax.step.planner import trim
 from specjax.step.state import FAILED
-from tests.support import LLAMA, QWEN, load_draft, outputs_in, outputs_of, paths_of, prefilled, prompts_of, run_rounds
+from tests.support import (
+    LLAMA,
+    QWEN,
+    exhaustive,
+    load_draft,
+    outputs_in,
+    outputs_of,
+    paths_of,
+    prefilled,
+    prompts_of,
+    run_rounds,
+)
 
 EAGLE = "eagle3-safeailab"
 TEXTS = [prompt + output for prompt, output in zip(prompts_of(LLAMA), outputs_of(LLAMA), strict=True)]
@@ -27,7 +38,7 @@ def cached(cache, batch, row, length):
     return pages.reshape(*pages.shape[:2], -1, pages.shape[-1])[:, :, :length]
 
 
-@pytest.mark.parametrize("page_size", [1, 4, 16])
+@pytest.mark.parametrize("page_size", [exhaustive(1), 4, exhaustive(16)])
 def test_hazard_16_the_caches_after_a_scattered_path_equal_a_fresh_prefill(page_size):
     pair, lengths = load_draft(EAGLE), [32, 33, 31]
     options = {"page_size": page_size, "chunk_size": 16}
@@ -47,6 +58,7 @@ def test_hazard_16_the_caches_after_a_scattered_path_equal_a_fresh_prefill(page_
             assert not cached(ours, batch, row, n + 8)[:, :, n + 4 :].any(), "a rejected node was written"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", [Shape(1, 4, 5), Shape(3, 4, 32), Shape(2, 2, 16)], ids=str)
 def test_hazard_17_odd_tree_sizes(shape):
     outputs, rounds, _ = run_rounds(load_draft(EAGLE), prompts_of(LLAMA)[:2], shape, max_new_tokens=40)
@@ -97,7 +109,8 @@ def test_the_planner_follows_scores_and_records():
     assert trim(chains, jnp.array([[0.0, 12], [0, 0], [0, 0]]), 7).tolist() == [1, 4, 2]
 
 
-@pytest.mark.parametrize("name", ["dspark-deepspec", "eagle3-deepspec"])
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["dspark-deepspec", exhaustive("eagle3-deepspec")])
 def test_ragged_verify_beats_equal_trimming_on_a_mixed_batch(name):
     noise = np.random.default_rng(0).integers(4, 768, (6, 20)).tolist()
     counts = accepted(load_draft(name), prompts_of(QWEN)[::2] + noise, Shape.chain(5), nodes=3, rounds=10)

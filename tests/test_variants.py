@@ -14,7 +14,7 @@ from specjax import ConfigError, Shape
 from specjax.drafters.tree import PLAIN
 from tests import direct
 from tests.checkpoints import BASE, HIDDEN, PROMPT, VOCAB, draw, layer_shapes, model_shapes, save, save_model
-from tests.support import LLAMA, QWEN, draft_path, outputs_in, paths_of, prefilled, run_rounds
+from tests.support import LLAMA, QWEN, draft_path, exhaustive, outputs_in, paths_of, prefilled, run_rounds
 
 TOKEN_MAP, MAPPED = Path(__file__).parent / "data" / "token_map.pt", list(range(1, 96, 2))
 TARGET = BASE | {"model_type": "llama", "num_hidden_layers": 4}
@@ -147,6 +147,7 @@ def check_chain(tree, ids, logits):
     assert tree.tokens[1:].tolist() == ids[np.argmax(logits, 1)].tolist()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", EAGLES)
 def test_eagle_variant(name, target, tmp_path):
     config, shapes, taps, options = EAGLES[name]
@@ -158,7 +159,8 @@ def test_eagle_variant(name, target, tmp_path):
         check_chain(tree, ids, direct.eagle(draft, ids, text, STEPS, taps_of(target, text, taps), **options))
 
 
-@pytest.mark.parametrize("mask", [None, MASK], ids=["standalone-token-map", "pard"])
+@pytest.mark.slow
+@pytest.mark.parametrize("mask", [exhaustive(None), MASK], ids=["standalone-token-map", "pard"])
 def test_a_language_model_catches_up_after_plain_rounds(mask, target, tmp_path):
     config = BASE | {"model_type": "qwen3", "pard_token": mask}
     settings = {} if mask else {"speculative_token_map": TOKEN_MAP}
@@ -208,7 +210,8 @@ def test_a_block_tree_is_the_best_first_search(name, target, tmp_path):
         np.testing.assert_allclose(tree.scores, list(best.values()), atol=2e-4)
 
 
-@pytest.mark.parametrize("target_vocab, draft_vocab", [(256, 272), (272, 256)])
+@pytest.mark.slow
+@pytest.mark.parametrize("target_vocab, draft_vocab", [(256, 272), exhaustive(272, 256)])
 def test_hazard_28_padded_vocabularies(target_vocab, draft_vocab, tmp_path):
     tensors = draw(model_shapes(ONE_LAYER | {"vocab_size": 272}))
 
