@@ -124,7 +124,6 @@ def through_experts(
     weights: Sequence[Float[Array, "E inputs outputs"]],
     biases: Sequence[Float[Array, "E outputs"]] | None,
     activate: Callable[[Array, Array], Array],
-    tuning: Tuning | None = None,
 ) -> Float[Array, "T K hidden"]:
     experts, (first, second) = len(weights[0]), biases or (None, None)
     if len(x) <= TILE_ROWS:
@@ -133,7 +132,7 @@ def through_experts(
         tiles = sort_into_tiles(choices, experts, most_tiles(choices, experts, TILE_ROWS), TILE_ROWS)
         owners, taken = jnp.where(tiles.owners() < experts, tiles.owners(), -1), tiles.choices
         rows = x.take(taken // choices.shape[1], 0, mode="clip")
-    product = functools.partial(_product, tuning=tuning or tuning_for(len(x)))
+    product = functools.partial(_product, tuning=tuning_for(len(x)))
     inner = product(rows, weights[0], first, owners, jnp.arange(taken.size).reshape(taken.shape), taken.size, activate)
     out = product(inner.reshape(*taken.shape, -1), weights[1], second, owners, taken, choices.size, None)
     return jnp.where(((choices >= 0) & (choices < experts))[..., None], out.reshape(*choices.shape, -1), 0)
