@@ -9,6 +9,7 @@ import pytest
 
 import specjax
 from specjax import ConfigError, RequestError, Shape
+from specjax.engine.memory import Free
 from specjax.engine.plan import make_plan
 from specjax.images import ImageReader
 from specjax.models.view import View
@@ -273,6 +274,14 @@ def test_the_encoder_is_compiled_for_doublings_up_to_the_lower_limit(processor, 
     edit(folder, "preprocessor_config.json", max_pixels=processor * 8 * 8)
     plan = make_plan(Settings(model_path=folder, max_image_tokens=setting), specjax.load(folder), jax.devices("cpu")[0])
     assert plan.encoders == sizes and plan.pool.image_rows == plan.chunk + sizes[-1]
+
+
+def test_the_cache_leaves_room_for_the_encoder(folder, monkeypatch):
+    settings, pair, free = Settings(model_path=folder), specjax.load(folder), Free(total=2**32, used=0)
+    assert make_plan(settings, pair, free=free).pool.pages
+    monkeypatch.setattr("specjax.models.encoder.Encoder.scratch", lambda _, tokens: tokens * 2**32 // 40)
+    with pytest.raises(ConfigError, match="memory for 0 cached tokens"):
+        make_plan(settings, pair, free=free)
 
 
 @families(among=BOTH)
