@@ -4,7 +4,9 @@ Every kernel is lowered with lane semantics, where a scalar is a register of eac
 from `thread_index()` therefore differs between threads, and so do the addresses and branches that follow it.
 """
 
+import functools
 import math
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
@@ -48,9 +50,24 @@ def kernel(body: Callable[..., None], *, approx_math: bool, **options: Any) -> C
         reduction_scratch_bytes=0,
         lowering_semantics=plgpu.LoweringSemantics.Lane,
     )
-    launch = plgpu.kernel(body, compiler_params=params, **options)
+
+    @functools.wraps(body)
+    def named(*refs: Any, **more: Any) -> None:
+        plgpu.inline_mgpu()(lambda _: _fix_dump_name())()
+        body(*refs, **more)
+
+    launch = plgpu.kernel(named, compiler_params=params, **options)
     # XLA would pass a slice as a pointer into its source, but Mosaic GPU needs operands aligned to 256 bytes.
     return lambda *operands: launch(*jax.tree.map(lax.optimization_barrier, operands))
+
+
+def _fix_dump_name() -> None:
+    """Mosaic would number the module, for its dumps. Equal kernels would then differ, and each be compiled anew."""
+    module = ir.InsertionPoint.current.block.owner.operation
+    while module.parent is not None:
+        module = module.parent.operation
+    if not any(name.startswith("MOSAIC_GPU_DUMP") for name in os.environ):
+        module.attributes["mosaic_gpu.dump_basename"] = module.attributes["sym_name"]
 
 
 def operand_buffer(shape: tuple[int, ...], dtype: Any) -> Any:

@@ -1,6 +1,7 @@
 """The GPU kernels lower for CUDA on any machine, which catches layout and shared-memory errors."""
 
 import functools
+import re
 
 import jax
 import pytest
@@ -91,3 +92,10 @@ def test_linear_takes_the_kernel_for_the_shapes_it_suits(rows, columns, gated, k
 def test_project_qkv():
     operands = array("bfloat16", 5, 4096), array("bfloat16", 4096, 6144), array("float32", 2, 5, 64)
     assert "mosaic_gpu" in lowered(project_qkv, *operands, heads=32)
+
+
+def test_two_programs_share_a_kernel_so_that_it_compiles_once():
+    args = array("bfloat16", 8, 256), array("bfloat16", 256, 256)
+    texts = lowered(linear, *args), lowered(lambda x, w, backend: linear(2 * x, w, backend=backend), *args)
+    first, second = (re.findall(r'kernel_hash = ".*?", ', text) for text in texts)
+    assert len(first) == 1 and first == second
