@@ -111,12 +111,12 @@ class Helpers:
             with contextlib.suppress(BrokenPipeError):
                 helper.stdin.write(pickle.dumps(trace))
                 helper.stdin.flush()
-            said = b"".join(itertools.takewhile(lambda line: not line.endswith(_DONE), helper.stdout))
+            said = list(itertools.takewhile(lambda line: not line.endswith(_DONE), helper.stdout))
             if traced := trace.read():
                 self._idle.append(helper)
                 return traced
         _end(helper)
-        log.warning("Tracing here, as another process could not: %s", said.decode(errors="replace")[-300:])
+        log.warning("Tracing here, as another process could not: %s", b"".join(said).decode(errors="replace")[-300:])
         return trace.make()
 
     def close(self) -> None:

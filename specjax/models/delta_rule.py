@@ -26,7 +26,7 @@ def _product(subscripts: str, *operands: Array) -> Array:
     }
     if max(sizes.get(axis, 1) for axis in "qm") > _FEW:
         return jnp.einsum(subscripts, *operands, precision="highest")
-    order, result = list(sizes), 1.0
+    order, result = list(sizes), jnp.float32(1)
     for axes, x in zip(inputs, operands, strict=True):
         x = x.transpose(sorted(range(x.ndim), key=lambda i: order.index(axes[i])))
         result = result * x.reshape([sizes[axis] if axis in axes else 1 for axis in order])
