@@ -246,13 +246,13 @@ def test_the_engine_serves_a_tree_on_a_mesh(name, tmp_path):
 def test_ranks_share_the_experts_and_nothing_else(name, compared, tmp_path):
     """One rank is idle, then its request holds NaN, and then it prefills while the other decodes."""
     if name == "qwen3-moe":  # this draft reads in loops, whose turns differ from rank to rank
-        draft = {"speculative_draft_model_path": save_model(tmp_path / "draft", **FAMILIES[name])}
-        save_model(tmp_path, **FAMILIES[name])
+        draft = {"speculative_draft_model_path": save_model(tmp_path, **FAMILIES[name])}
     else:
         with_a_fitted_head(name, tmp_path)
         draft = {"speculative_algorithm": "NEXTN"}
     wanted, tensors = REFERENCE[f"{name}/ids"].tolist(), load_file(tmp_path / "model.safetensors")
     poison = max(set(range(VOCAB)) - {*PROMPT, *wanted})
+    # The head must not favour that token either: drafted, it would bring its NaN into a sound request's tree.
     tensors["model.embed_tokens.weight"][poison], tensors["lm_head.weight"][poison] = np.nan, 0
     save(with_tokenizer(tmp_path), CONFIGS[name], tensors)
 
