@@ -93,6 +93,7 @@ def pool(settings: Settings, pair: Pair, sketch: Pool, nodes: int, steps: int, c
         sliding = state_bytes(pair, dataclasses.replace(apart, window_pages=2)) - state_bytes(pair, apart)
         # The host reserves for two rounds, from the root that it knows of.
         sizes = (2 * steps + 3, chunk, 0 if settings.disable_radix_cache else _WINDOWS_KEPT)
+        fit -= all(config.windows)  # for the stand-in of a pool with no layers
         made = _with_windows(apart, fit, useful, Fraction(sliding, page_bytes), *sizes) or made
     if made.pages < (useful if wanted else 1):
         raise ConfigError(

@@ -102,7 +102,8 @@ class KVCache:
             return cls(constrain(jnp.zeros(shape, dtype), _spec(shards)), backend, reason, shards, stripes)
 
         sliding = sum(map(bool, config.windows)) if apart and pool.window_pages else 0
-        cache = empty(config.layers - recurrent - sliding, pool.pages)
+        rest = config.layers - recurrent - sliding
+        cache = empty(rest, pool.pages) if rest else empty(1, 1)  # an array of no size crashes XLA on a mesh
         return dataclasses.replace(cache, memory=memory, sliding=empty(sliding, pool.window_pages) if sliding else None)
 
     @property
