@@ -1,6 +1,7 @@
 """`python -m specjax.serve`: serves a model over HTTP."""
 
 import dataclasses
+import gc
 import socket
 
 from specjax import cli
@@ -39,6 +40,7 @@ def main() -> None:
         from specjax.server.listener import Listener
 
         with Engine(**cli.engine_options(settings), progress=True) as engine:
+            gc.freeze()  # a full collection would walk all that start-up has made, and stall every stream meanwhile
             Listener(engine, dataclasses.replace(settings, port=sock.getsockname()[1])).run([sock])
 
 
