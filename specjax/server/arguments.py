@@ -13,7 +13,7 @@ _MOST_PARTS = 256  # that one schema's references and unions are followed throug
 
 def alternatives(schema: Any, root: Schema) -> list[Schema]:
     """The schema as a union of schemas of one `type` each. One that cannot be told apart so has none."""
-    found, pending = [], [schema]
+    found, pending = list[Schema](), [schema]
     for _ in range(_MOST_PARTS):
         if not pending:
             return found
