@@ -60,12 +60,14 @@ def _attention_ranks(values: dict[str, Any]) -> dict[str, Any]:
         flag, ranks = "--attn-dp-size", int(named)
     elif not values.get(flag) or ranks == 1:
         return {}
+    totals = [name for name in ("tp_size", "max_running_requests", "chunked_prefill_size") if name in values]
+    if wrong := [name for name in ("dp_size", *totals) if values.get(name, 1) < 1]:
+        raise ConfigError(f"{wrong[0]} must be at least 1, got {values[wrong[0]]}")
     devices = values.get("tp_size", 1)
     if devices % ranks:
         raise ConfigError(f"with {flag}, tp_size counts all devices, and must be a multiple of the {ranks} ranks")
     if (groups := values.get("ep_size", devices)) <= devices // ranks:
         raise ConfigError(f"with {flag}, ep_size must be above the {devices // ranks} devices of a rank, or left out")
-    totals = [name for name in ("tp_size", "max_running_requests", "chunked_prefill_size") if name in values]
     return {name: max(values[name] // ranks, 1) for name in totals} | {"dp_size": ranks, "ep_size": groups}
 
 

@@ -141,6 +141,8 @@ def test_flags_that_only_warn(flags, caplog):
         ("--enable-lora --lora-paths a", "merge a LoRA adapter"),
         ("--attn-dp-size two", "--attn-dp-size must be a positive integer"),
         ("--enable-dp-attention --tp 8 --dp 2 --ep 4", "--ep-size must be above the 4 devices of a rank"),
+        ("--enable-dp-attention --tp 2 --dp 0", "--dp-size must be at least 1, got 0"),
+        ("--attn-dp-size 2 --tp 2 --chunked-prefill-size -1", "--chunked-prefill-size must be at least 1, got -1"),
         ("--enable-expert-parallel --tp 4 --ep 2", "makes --ep-size equal --tp-size"),
         ("--speculative-algo MEDUSA", "--speculative-algorithm MEDUSA is not supported"),
         ("--tool-call-parser mistral", "--tool-call-parser mistral is not supported; choose from"),
