@@ -13,15 +13,18 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
+from jaxtyping import Array, Int
 
 from kernels_pallas import mesh
 from kernels_pallas.backend import Backend, native_backend
 from specjax.drafters.base import Drafter
 from specjax.drafters.detect import load_drafter
+from specjax.drafters.eagle import Eagle
 from specjax.drafters.head import read_token_map
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
 from specjax.drafters.own import OwnDrafter, build_drafter, import_drafter
+from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
@@ -110,6 +113,7 @@ def load_pair(
         draft_folder = model_folder(draft, settings.speculative_draft_model_revision)
         draft_config = read_json(draft_folder / "config.json")
         _check_same_tokens(settings, draft_folder)
+    ids = read_token_map(settings.speculative_token_map) if settings.speculative_token_map else None
 
     dtype, (backend, _) = resolve_dtype(settings.dtype), resolve_backend(settings.kernels, chip)
     log.info("Loading %s in %s%s", path, dtype, ", with RANDOM weights" * (settings.load_format == "dummy"))
@@ -125,7 +129,7 @@ def load_pair(
     mtp = _load_mtp(settings, weights, target) if settings.drafts_with_mtp else None
     weights.finish()
     if mtp is not None:
-        return Pair(target, mtp)
+        return Pair(target, _restricted(mtp, ids))
     if own is not None:
         return Pair(target, build_drafter(own, target))
     if settings.speculative_algorithm == "NGRAM":
@@ -144,12 +148,11 @@ def load_pair(
         weights,
         target,
         algorithm=settings.speculative_algorithm,
-        token_map=settings.speculative_token_map,
         block_drafts=settings.block_drafts,
         calibration=settings.speculative_dspark_confidence_sts_path,
         vision=functools.partial(_draft_vision, settings, draft_folder, config.vision),
     )
-    return Pair(target, drafter)
+    return Pair(target, _restricted(drafter, ids))
 
 
 def _draft_vision(settings: Settings, folder: Path, target: Vision | None, draft: ModelConfig) -> Vision | None:
@@ -171,10 +174,16 @@ def _split_as_a_draft(settings: Settings, weights: Weights) -> None:
 
 def _load_mtp(settings: Settings, weights: Weights, target: Decoder) -> Mtp:
     _split_as_a_draft(settings, weights)
-    mtp = Mtp(weights, target)
-    if settings.speculative_token_map:
-        mtp.head = mtp.head.restrict(read_token_map(settings.speculative_token_map))
-    return mtp
+    return Mtp(weights, target)
+
+
+def _restricted(drafter: Drafter, ids: Int[Array, "Vd"] | None) -> Drafter:
+    """With a head for only the ids of a token map."""
+    if ids is not None:
+        if not isinstance(drafter, Eagle | Standalone):
+            raise ConfigError(f"speculative_token_map does not apply to {drafter.name}")
+        drafter.head = drafter.head.restrict(ids)
+    return drafter
 
 
 def target_config(settings: Settings) -> ModelConfig:

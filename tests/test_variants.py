@@ -255,6 +255,7 @@ SPECFORGE, ZLAB, GATED = EAGLES["specforge-shared-head-reduced"], BLOCKS["zlab-l
         (SPECFORGE, {}, {}, {"speculative_token_map": TOKEN_MAP}, "its own reduced vocabulary"),
         (SPECFORGE, {}, {}, {"speculative_dspark_block_size": 3}, "applies to block drafters"),
         (ZLAB, {"dflash_config": {"conv_kernel_size": 3}}, {}, {}, "conv_kernel_size"),
+        (ZLAB, {}, {}, {"speculative_token_map": TOKEN_MAP}, "speculative_token_map does not apply to DFLASH"),
         (ZLAB, {"num_target_layers": 36}, {}, {}, "num_target_layers is 36"),
         (ZLAB, {"model_type": "gemma4_text"}, {}, {}, "gemma4_text"),
         (ZLAB, {"dspark_block_size": 5}, {}, {}, "dspark_block_size"),

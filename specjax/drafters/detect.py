@@ -9,7 +9,6 @@ from specjax.drafters.block import BlockDrafter
 from specjax.drafters.block_layouts import block_layout
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.eagle_layouts import eagle3_layout, eagle_layout
-from specjax.drafters.head import read_token_map
 from specjax.drafters.options import read_mask_token
 from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
@@ -48,7 +47,6 @@ def load_drafter(
     target: Decoder,
     *,
     algorithm: str | None = None,
-    token_map: str | None = None,
     block_drafts: int | None = None,
     calibration: str | None = None,
     vision: Callable[[ModelConfig], Vision | None] = lambda draft: None,
@@ -69,8 +67,6 @@ def load_drafter(
 
     drafter: BlockDrafter | Eagle | Standalone
     if method in ("DFLASH", "DSPARK"):
-        if token_map:
-            raise ConfigError(f"speculative_token_map does not apply to {method}")
         drafter = BlockDrafter(weights, block_layout(config, source, target.config, block_drafts, calibration), target)
     elif block_drafts or calibration:
         option = "speculative_dspark_confidence_sts_path" if calibration else "a block size"
@@ -85,6 +81,4 @@ def load_drafter(
         draft = dataclasses.replace(draft, vision=vision(draft))
         drafter = Standalone(Decoder(weights, draft), target.config.vocab_size, mask)
     weights.finish()
-    if token_map:
-        drafter.head = drafter.head.restrict(read_token_map(token_map))
     return drafter
