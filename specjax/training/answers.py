@@ -78,7 +78,7 @@ class Answerer(contextlib.ExitStack):
         settings = self.settings
         sizes = {name: getattr(settings, name) for name in ("max_running_requests", "dp_size", "tp_size")}
         sizes |= {"context_length": settings.max_length, "max_queued_requests": _SHARD}
-        options: dict = settings.target() | sizes | {"disable_logit_features": True, "log_interval": 0}
+        options: dict = settings.target() | sizes | {"disable_logit_features": True, "log_interval": 0, "max_images": 0}
         return self.enter_context(Engine(**options, progress=True))
 
     def answer(self, prompts: Sequence[np.ndarray], temperature: float) -> list[Conversation]:
