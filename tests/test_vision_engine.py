@@ -124,6 +124,17 @@ def test_logprobs_match_transformers(engine):
         assert value == pytest.approx(log_softmax(logits)[token], abs=1e-3)
 
 
+def test_a_grammar_holds_after_images(engine):
+    """Each token is the likeliest of those allowed, as a prefill of the whole text scores them."""
+    params = {"temperature": 0, "max_new_tokens": 13, "regex": "[a-z]{12}"}
+    allowed = engine.tokenizer.encode("abcdefghijklmnopqrstuvwxyz")
+    cold, hit = (engine.generate(PROMPT, params, images=IMAGES) for _ in range(2))
+    assert hit["output_ids"] == cold["output_ids"] and hit["meta_info"]["cached_tokens"] == 72
+    scored = {"return_logprob": True, "logprob_start_len": 0, "token_ids_logprob": allowed, "max_new_tokens": 1}
+    rows = engine.generate(PROMPT + cold["output_ids"][:12], scored, images=IMAGES)["meta_info"]
+    assert [max(row)[1] for row in rows["input_token_ids_logprobs"][-12:]] == cold["output_ids"][:12]
+
+
 def user(*parts):
     return [{"role": "user", "content": [{"type": "text", "text": p} if isinstance(p, str) else p for p in parts]}]
 
