@@ -146,6 +146,8 @@ def test_flags_that_only_warn(flags, caplog):
         ("--enable-expert-parallel --tp 4 --ep 2", "makes --ep-size equal --tp-size"),
         ("--speculative-algo MEDUSA", "--speculative-algorithm MEDUSA is not supported"),
         ("--tool-call-parser mistral", "--tool-call-parser mistral is not supported; choose from"),
+        ("--tool-call-parser qwen --reasoning-parser gpt-oss", "must both be gpt-oss's, or neither"),
+        ("--tool-call-parser openai --reasoning-parser qwen3", "must both be gpt-oss's, or neither"),
         ("--master-port 1", "--master-port needs --master-addr"),
         ("--api-key=", "--api-key must be"),
         ("--enable-prefix-caching --disable-radix-cache", "but --enable-prefix-caching makes it False"),

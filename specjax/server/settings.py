@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from specjax.errors import ConfigError
 from specjax.server.fetch import allowed_hosts
-from specjax.server.formats import ALWAYS_THINKS, TOOL_FORMATS
+from specjax.server.formats import ALWAYS_THINKS, HARMONY, HARMONY_NAMES, TOOL_FORMATS
 from specjax.settings import Settings, setting
 
 _KEY_VARIABLES = ("SPECJAX_API_KEY", "VLLM_API_KEY")
@@ -35,6 +35,9 @@ class ServerSettings(Settings):
     def __post_init__(self) -> None:
         super().__post_init__()
         allowed_hosts(self.allowed_media_domains)
+        reasoning, tools = self.reasoning_parser, TOOL_FORMATS.get(self.tool_call_parser)
+        if reasoning and tools and (reasoning in HARMONY_NAMES) != (tools is HARMONY):
+            raise ConfigError("reasoning_parser and tool_call_parser must both be gpt-oss's, or neither")
         if self.api_key is None:
             object.__setattr__(self, "api_key", next(filter(None, map(os.environ.get, _KEY_VARIABLES)), None))
         # An empty key is most likely an unset shell variable, and must not leave the server open.
