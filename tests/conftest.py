@@ -1,6 +1,5 @@
 import importlib.util
 import os
-import re
 from pathlib import Path
 
 import pytest
@@ -23,7 +22,5 @@ os.environ.setdefault("JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS", "0.05")
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        if re.search(r"test_compile.py::test_each_family|test_families.py::test_the_engine_serves", item.nodeid):
-            item.add_marker("exhaustive")
         if item.get_closest_marker("exhaustive"):
             item.add_marker("slow")
