@@ -6,6 +6,7 @@ import types
 import jax
 import pytest
 
+from specjax import ConfigError, Drafter
 from specjax.bench.shapes import TARGETS, random_drafter, random_target
 from specjax.engine import memory, plan, spmd, traces
 from specjax.engine.runner import jobs
@@ -62,3 +63,19 @@ def test_the_steered_programs_lower_for_a_gpu(lowerer):
     made, every, lower = lowerer(speculative_use_rejection_sampling=True, max_running_requests=4)
     for key in [made.steered[0], *(key for key in every if isinstance(key, str))]:
         assert ("top_k" in lower(key)) == (key in (made.steered[0], "scoring prefill"))
+
+
+def test_experts_that_cannot_take_their_kernel_are_named(monkeypatch):
+    monkeypatch.setattr(plan, "resolve_backend", lambda *_: ("gpu", None))
+
+    def kernels(width, **options):
+        changes = {"num_hidden_layers": 1, "moe_intermediate_size": width}
+        monkeypatch.setitem(TARGETS, "cut", TARGETS["qwen3-30b-a3b"] | changes)
+        pair = jax.eval_shape(lambda: Pair(random_target("cut", "bfloat16", "gpu"), Drafter()))
+        settings, chip = Settings(model_path="cut", **options), types.SimpleNamespace(platform="gpu")
+        return plan.make_plan(settings, pair, chip, memory.Free(80 * 2**30, 0)).kernels
+
+    assert kernels(128, kernels="pallas") == "Pallas (Mosaic GPU)"
+    assert "experts: the XLA reference (a device's part of each is 96 by 2048" in kernels(96)
+    with pytest.raises(ConfigError, match="the experts cannot use them"):
+        kernels(96, kernels="pallas")

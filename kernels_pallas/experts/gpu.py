@@ -48,6 +48,8 @@ def _product(
     """Stores each row's result in the output row that `places` names, unless that or the tile's owner is -1."""
     (shared, rows, inputs), panels, stages = x.shape, 2 if activate else 1, tuning.stages
     total, steps = weight.shape[2] // panels, inputs // SPAN
+    if outputs * total >= 2**31:
+        raise ValueError(f"{outputs} rows of {total} are too many for the experts' 32-bit offsets: pass fewer tokens")
     width = max(size for size in range(SPAN, tuning.columns // panels + 1, SPAN) if total % size == 0)
 
     def kernel(x: Ref, weight: Ref, owners: Ref, places: Ref, *rest: Ref) -> None:

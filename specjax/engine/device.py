@@ -1,5 +1,6 @@
 """The engine's side of the device or mesh: the weights, the state and the compiled programs."""
 
+import os
 from collections.abc import Callable, Hashable, Mapping
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -52,7 +53,8 @@ class Device:
         """Starts compiling every program, side by side. Missing traces are made by helpers, or else right here."""
         folder, helpers = traces.folder(), traces.helpers()
         pool, self._helpers = ThreadPoolExecutor(min(traces.cores(), 16)), traces.Helpers(helpers)
-        options = _GPU_OPTIONS if jax.default_backend() == "gpu" else None
+        unset = {name: value for name, value in _GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
+        options = unset if jax.default_backend() == "gpu" else None
 
         def lower(function: Callable[..., Any], args: tuple) -> Any:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)

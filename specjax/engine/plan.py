@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import jax
 
+from kernels_pallas import experts
 from specjax.drafters.base import Drafter
 from specjax.drafters.tree import PLAIN, Shape
 from specjax.engine import memory
@@ -12,6 +13,7 @@ from specjax.errors import ConfigError
 from specjax.images import MAX_IMAGE_TOKENS, MAX_IMAGES
 from specjax.loading import resolve_backend
 from specjax.models.cache import KVCache, Pool
+from specjax.models.experts import Routed
 from specjax.settings import Settings
 from specjax.step.state import Pair, SteeredPool, init_state
 from specjax.step.steering import Processor
@@ -186,6 +188,13 @@ def _describe_kernels(settings: Settings, pair: Pair, pool: Pool, reason: str | 
                 if why and settings.kernels in ("pallas", "interpret"):
                     raise ConfigError(f"kernels is {settings.kernels}, but the {owner} cannot use them: {why}")
                 paths[owner] = f"the XLA reference ({why})" if why else names[cache.backend]
+    routed = (x for x in jax.tree.leaves(pair, is_leaf=lambda x: isinstance(x, Routed)) if isinstance(x, Routed))
+    downs = (part.weights[1].get_value() for part in routed if paths["target"] == names["gpu"])
+    if odd := next((down.shape[1:] for down in downs if not experts.uses_kernel("gpu", down)), None):
+        why = f"a device's part of each is {odd[0]} by {odd[1]}, not multiples of 64; a larger ep_size may make it so"
+        if settings.kernels == "pallas":
+            raise ConfigError(f"kernels is pallas, but the experts cannot use them: {why}")
+        paths["experts"] = f"the XLA reference ({why})"
     if len(set(paths.values())) == 1:
         return paths["target"]
     return "; ".join(f"{owner}: {path}" for owner, path in paths.items())
