@@ -12,10 +12,11 @@ from safetensors.numpy import load_file, save_file
 
 from specjax import ConfigError, SamplingParams, Shape, check
 from specjax.bench import accept, floor, step, tuner
-from specjax.bench.shapes import random_drafter, random_target
+from specjax.bench.shapes import TARGETS, random_drafter, random_target
 from specjax.bench.suite import read_suite
 from specjax.drafters.tree import PLAIN
 from specjax.step.state import Pair
+from tests.checkpoints import BASE, FAMILIES
 from tests.support import QWEN, draft_path, expected, load_draft
 
 DRAFT = draft_path("dflash-zlab")
@@ -80,6 +81,16 @@ def test_step_forces_acceptance_through_the_engine(tmp_path):
     floor_seconds = max(row["bytes"] / result["bytes_per_second"], row["flops"] / result["flops_per_second"])
     assert row["floor_ms"] == pytest.approx(1e3 * floor_seconds)
     assert row["profile"]
+
+
+@pytest.mark.slow
+def test_step_has_pages_for_a_recurrent_model(tmp_path, monkeypatch):
+    """Its pages are so large that rounding the pool down would leave none."""
+    monkeypatch.setitem(TARGETS, "tiny", BASE | FAMILIES["qwen3.5"])
+    flags = "--shape tiny --context 24 --rounds 4 --no-peer --json"
+    step.main("", "", [*flags.split(), str(tmp_path / "out.json")])
+    (row,) = json.loads((tmp_path / "out.json").read_text())["rows"]
+    assert row["forced_tokens_a_pass"] == 1 and row["context"] == pytest.approx(24, abs=2)
 
 
 def test_the_floor_counts_what_a_round_must_read(monkeypatch):

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import functools
+import http.client
 import json
 import os
 import re
@@ -10,7 +11,6 @@ import subprocess
 import sys
 import tempfile
 import time
-import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -62,8 +62,12 @@ def _server(settings: dict[str, Any]) -> Iterator[tuple[str, float, float]]:
 def _stream(url: str, tokens: int) -> int:
     body = {"prompt": _PROMPT, "max_tokens": tokens, "temperature": 1, "ignore_eos": True, "stream": True}
     data = json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
-    with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(f"{url}/v1/completions", data) as events:
-        last = [json.loads(line[6:]) for line in events if line.startswith(b"data: {")][-1]
+    # Not urllib, whose opener spends tens of milliseconds on loading certificates.
+    with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
+        connection.request("POST", "/v1/completions", data)
+        if (response := connection.getresponse()).status != 200:
+            raise EngineError(response.read().decode())
+        last = [json.loads(line[6:]) for line in response if line.startswith(b"data: {")][-1]
     if "error" in last:
         raise EngineError(last["error"]["message"])
     return last["usage"]["completion_tokens"]

@@ -21,7 +21,7 @@ from specjax.engine.params import SamplingParams
 from specjax.engine.plan import make_plan
 from specjax.engine.request import Request
 from specjax.engine.runner import Runner
-from specjax.errors import ConfigError
+from specjax.errors import ConfigError, EngineError
 from specjax.settings import Settings, field_type
 from specjax.step.state import Pair
 
@@ -45,7 +45,7 @@ class Case:
             disable_radix_cache=True,
             max_running_requests=row.batch,
             context_length=room,
-            max_total_tokens=row.batch * (room + 64),
+            max_total_tokens=row.batch * (room + (pair.target.config.page_size or 64)),
             speculative_num_steps=row.steps,
             speculative_eagle_topk=row.topk or (1 if drafting else None),
             speculative_num_draft_tokens=row.nodes,
@@ -80,6 +80,8 @@ class Case:
             extra = {"context": context, "forced_tokens_a_pass": (after - before) / rounds / row.batch}
         if profiled:
             extra["profile"] = profile.kernel_times(once, min(rounds, 10))
+        if any(scheduler.preemptions for scheduler in core.ranks.schedulers):
+            raise EngineError(f"row {row.name} ran out of pages, so its time would include prefill")
         program = self.runner.device.programs[core.plan.prefills[0] if row.prefill else core.plan.decodes[0]]
         self.runner.device.release()
         return {

@@ -27,7 +27,6 @@ from specjax.settings import Settings
 from specjax.step.state import Pair
 
 _MOST_NODES = 1024  # a pinned shape with more in the batch cannot be the best, and would take long to show it
-_TURNS = 3
 
 
 class Load:
@@ -118,7 +117,8 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     add("--prompts", type=Path)
     add("--concurrency", type=report.count, nargs="+", default=[1, 8, 64])
     add("--max-new-tokens", type=report.count, default=768, help="(default: 768)")
-    add("--seconds", type=float, default=1.0, help=f"of decoding in each of a figure's {_TURNS} turns (default: 1)")
+    add("--seconds", type=float, default=1.0, help="of decoding in each turn (default: 1)")
+    add("--turns", type=report.count, default=3, help="that a figure is the mean of (default: 3)")
     add("--json", type=report.output_file, help="write the results here")
     add("--plot", type=report.plot_file, help="draw speed against concurrency in this .png, .svg or .pdf file")
     args = parser.parse_args(argv)
@@ -148,7 +148,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
         loads = {str(program): Load(runner, [program], requests()) for program in pinned}
         loads |= {name: Load(runner, menu, requests()) for name in ("good", "useless")}
         loads["plain"] = Load(plain, [Program.whole(batch, PLAIN)], requests())
-        for _, (name, load) in itertools.product(range(_TURNS), loads.items()):  # in turns, so that drift is shared
+        for _, (name, load) in itertools.product(range(args.turns), loads.items()):  # in turns, so that drift is shared
             runner.device.weights = jax.tree.leaves(useless if name == "useless" else good)
             load.run(args.seconds)
         speeds = {name: float(np.mean(load.speeds)) for name, load in loads.items()}

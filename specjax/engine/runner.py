@@ -213,9 +213,9 @@ class Runner:
         times = list[float]()
         rows[:, SLOT] = np.arange(len(rows)) % (len(rows) // self.plan.ranks)
         rows[:, LIMIT] = self.plan.pool.context_length
-        # The first run also loads the program. Only a CPU's slow steps make that too small to matter.
-        least = 1 if jax.default_backend() == "cpu" else 3
-        while len(times) < least or (len(times) < 5 and sum(times) < 0.3):
+        # The first run also loads the program, and can take several times as long. Prefill's time is not used.
+        least, most = (2 if jax.default_backend() == "cpu" else 3, 5) if isinstance(key, Program) else (1, 1)
+        while len(times) < least or (len(times) < most and sum(times) < 0.3):
             self.device.fill("live", True)
             self.device.fill("lengths", 0)
             start = time.perf_counter()
