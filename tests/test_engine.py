@@ -293,7 +293,7 @@ def test_hazards_6_and_31_any_tuner_decision_gives_the_same_text_and_compiles_no
     assert late["meta_info"]["spec_accept_length"] > 3
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_rejection_sampling_through_the_engine(plain, monkeypatch):
     settings = COMMON | {"max_running_requests": 2, "speculative_use_rejection_sampling": True, "max_total_tokens": 96}
     params = [{"temperature": i % 2, "sampling_seed": i, "max_new_tokens": 40, "ignore_eos": True} for i in range(8)]

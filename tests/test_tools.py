@@ -119,7 +119,7 @@ def test_the_suites_in_configs_are_valid_and_a_bad_one_is_named(tmp_path):
             read_suite(tmp_path / "suite.yaml")
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_the_tuner_benchmark_compares_every_shape(tmp_path):
     flags = "--shape tiny --drafter ngram --concurrency 1 --prompt-tokens 8 --max-new-tokens 64 --seconds 0.1 --json"
     tuner.main("", "", [*flags.split(), str(tmp_path / "out.json")])

@@ -171,7 +171,7 @@ runpy.run_module("specjax.train", run_name="__main__")
 """
 
 
-@pytest.mark.exhaustive
+@pytest.mark.slow
 def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
     short = ["--steps", 30, "--checkpoint-every", 10, "--eval-every", 15, "--held-out", 8]
     args = flags(tmp_path, *short, "--max-running-requests", 1, "--answers", tmp_path / "answers")
