@@ -318,7 +318,7 @@ def test_drafts_from_their_features_match_a_direct_computation(name, method, tmp
     else:
         rows = zip(direct.block_hidden(draft, text, taps, 4, 3, MASK), tree.tokens[0, :3].tolist(), strict=True)
         wanted = [direct.block_step(draft, hidden, previous, 0)[0] for hidden, previous in rows]
-    np.testing.assert_allclose(tree.logits[0], wanted, atol=3e-4)
+    np.testing.assert_allclose(tree.logits[0], wanted, atol=2e-4)
 
 
 @pytest.mark.slow
@@ -352,7 +352,7 @@ def test_the_engines_features_hold_for_them(name, method, tmp_path):
 
         steering = GREEDY | {"presence_penalty": 1.5, "return_logprob": True}
         steered, plain = engine.generate([PROMPT[::-1], PROMPT], [steering, GREEDY])
-        assert plain["output_ids"] == text[21:] and engine._worker.core.ranks.schedulers[0].preemptions
+        assert plain["output_ids"] == text[21:] and engine.stats().preemptions
         output, target = steered["output_ids"], engine.pair.target
         logits = target.logits(target.read(np.array(PROMPT[::-1] + output[:-1])).streams[-1])[20:]
     seen = np.cumsum(np.eye(VOCAB)[output], 0) - np.eye(VOCAB)[output] > 0

@@ -33,6 +33,7 @@ from tests.support import (
     outputs_of,
     prompts_of,
     run_rounds,
+    slow,
     target_of,
 )
 
@@ -46,7 +47,7 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("backend", ["reference", pytest.param("tpu_interpret", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("backend", ["reference", slow("tpu_interpret")])
 def test_sampling_over_a_split_vocabulary(backend):
     """259 ids do not divide by four. Rows 0 and 1 tie across shards, and row 2 holds a NaN."""
     rng = np.random.default_rng(0)

@@ -24,7 +24,7 @@ from specjax.engine import plan
 from specjax.engine.intake import Intake
 from specjax.sampling import Sampling, seed_words
 from specjax.settings import Settings
-from tests.support import EOS, LLAMA, QWEN, draft_path, exhaustive, outputs_of, prompts_of
+from tests.support import EOS, LLAMA, QWEN, draft_path, exhaustive, outputs_of, prompts_of, slow
 
 CONTEXT, VOCAB = 128, 768
 PROMPTS, OUTPUTS = prompts_of(LLAMA), outputs_of(LLAMA)
@@ -133,7 +133,7 @@ def test_hazard_10_bias_and_filters_reach_drafted_positions(engine):
     assert len({tuple(reply["output_ids"]) for reply in replies}) >= 7 and accepted(replies) > 10
 
 
-@pytest.mark.parametrize("text", ["", pytest.param("a a a a", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("text", ["", slow("a a a a")])
 def test_hazard_11_each_node_counts_its_own_ancestors(engine, text):
     params = [{"frequency_penalty": value} for value in (0.5, 2, -2)] + [{"presence_penalty": v} for v in (2, -2)]
     params += [{"repetition_penalty": value} for value in (3, 0.5)] + [{"custom_params": {"no_echo": [2, 30]}}]
@@ -213,7 +213,7 @@ def test_hazard_14_output_logprobs(engine):
     assert 0 < accepted(replies) < sum(reply["meta_info"]["spec_num_proposed_drafts"] for reply in replies)
 
 
-@pytest.mark.parametrize("new", [3, pytest.param(0, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("new", [3, slow(0)])
 def test_prompt_logprobs_also_on_a_cache_hit(engine, new):
     text, cases = PROMPTS[4] + OUTPUTS[4], [(80, 0), (80, 41), (80, 79), (80, 80), (33, 1), (2, 0), (1, 0)]
     engine.generate(text, {"max_new_tokens": 1})
@@ -243,7 +243,7 @@ GRAMMARS = [
 ]
 
 
-@pytest.mark.parametrize("temperature", [0, pytest.param(1.3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("temperature", [0, slow(1.3)])
 def test_hazard_15_a_grammar_masks_every_node(engine, temperature):
     """The model would write other fields, so some drafts are illegal, and the object closes within a run."""
     params = [own | {"temperature": temperature, "sampling_seed": 5, "max_new_tokens": 100} for own, _ in GRAMMARS]

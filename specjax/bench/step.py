@@ -80,7 +80,7 @@ class Case:
             extra = {"context": context, "forced_tokens_a_pass": (after - before) / rounds / row.batch}
         if profiled:
             extra["profile"] = profile.kernel_times(once, min(rounds, 10))
-        if any(scheduler.preemptions for scheduler in core.ranks.schedulers):
+        if core.meter.stats().preemptions:
             raise EngineError(f"row {row.name} ran out of pages, so its time would include prefill")
         program = self.runner.device.programs[core.plan.prefills[0] if row.prefill else core.plan.decodes[0]]
         self.runner.device.release()

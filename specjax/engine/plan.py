@@ -188,13 +188,19 @@ def _describe_kernels(settings: Settings, pair: Pair, pool: Pool, reason: str | 
                 if why and settings.kernels in ("pallas", "interpret"):
                     raise ConfigError(f"kernels is {settings.kernels}, but the {owner} cannot use them: {why}")
                 paths[owner] = f"the XLA reference ({why})" if why else names[cache.backend]
-    routed = (x for x in jax.tree.leaves(pair, is_leaf=lambda x: isinstance(x, Routed)) if isinstance(x, Routed))
-    downs = (part.weights[1].get_value() for part in routed if paths["target"] == names["gpu"])
-    if odd := next((down.shape[1:] for down in downs if not experts.uses_kernel("gpu", down)), None):
-        why = f"a device's part of each is {odd[0]} by {odd[1]}, not multiples of 64; a larger ep_size may make it so"
+    if paths["target"] == names["gpu"] and (why := _experts_fallback(pair)):
         if settings.kernels == "pallas":
             raise ConfigError(f"kernels is pallas, but the experts cannot use them: {why}")
         paths["experts"] = f"the XLA reference ({why})"
     if len(set(paths.values())) == 1:
         return paths["target"]
     return "; ".join(f"{owner}: {path}" for owner, path in paths.items())
+
+
+def _experts_fallback(pair: Pair) -> str | None:
+    """Why some experts cannot take the GPU kernel, or None if all can."""
+    for part in jax.tree.leaves(pair, is_leaf=lambda x: isinstance(x, Routed)):
+        if isinstance(part, Routed) and not experts.uses_kernel("gpu", down := part.weights[1].get_value()):
+            sides = f"{down.shape[1]} by {down.shape[2]}"
+            return f"a device's part of each is {sides}, not multiples of 64; a larger ep_size may make it so"
+    return None
