@@ -45,7 +45,8 @@ def noise(height, width, seed=0):
 
 
 # Processors allow 4 to 40 tokens. So the first is only rounded, the second is enlarged and the third scaled down.
-IMAGES = [noise(41, 29), noise(5, 9, 1), noise(70, 150, 2)]
+# None has one side grow and the other shrink, for which Pillow 12 and 13 give different pixels.
+IMAGES = [noise(40, 29), noise(5, 9, 1), noise(70, 150, 2)]
 PROMPT = [7, 30, OPEN, IMAGE, CLOSE, 11, 52, 8, OPEN, IMAGE, CLOSE, OPEN, IMAGE, CLOSE, 61, 19, 44]
 
 
