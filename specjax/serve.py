@@ -2,7 +2,11 @@
 
 import dataclasses
 import gc
+import importlib
+import importlib.util
+import os
 import socket
+import sys
 
 from specjax import cli
 from specjax.errors import ConfigError
@@ -20,12 +24,25 @@ def listen(host: str, port: int) -> socket.socket:
     return sock
 
 
+def spare_torch() -> None:
+    """Has transformers take torch for missing. It would import it with any tokenizer, which takes many seconds."""
+    if "torch" in sys.modules or not importlib.util.find_spec("torch"):
+        return
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    try:
+        importlib.import_module("transformers")  # which looks once, and remembers
+    finally:
+        del sys.modules["torch"]
+
+
 def follow(settings: ServerSettings) -> None:
     """Returns only on host 0. The others open no port, and run its steps until it closes."""
     from specjax.engine import hosts
     from specjax.engine.engine import Engine
 
     if not hosts.leads(settings):
+        spare_torch()
         Engine(**cli.engine_options(settings), progress=True)
 
 
@@ -39,6 +56,7 @@ def main() -> None:
         from specjax.engine.engine import Engine
         from specjax.server.listener import Listener
 
+        spare_torch()
         with Engine(**cli.engine_options(settings), progress=True) as engine:
             gc.freeze()  # a full collection would walk all that start-up has made, and stall every stream meanwhile
             Listener(engine, dataclasses.replace(settings, port=sock.getsockname()[1])).run([sock])

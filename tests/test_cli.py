@@ -13,6 +13,7 @@ from specjax import cli, peer_flags
 from specjax.errors import ConfigError
 from specjax.server.settings import ServerSettings
 from specjax.settings import Settings
+from tests.support import QWEN
 
 ROOT = Path(__file__).parents[1]
 
@@ -275,6 +276,16 @@ def test_help_and_a_taken_port_do_not_wait_for_jax():
         done = serve_without(["jax", "fastapi"], "--port", str(taken.getsockname()[1]))
     assert done.returncode == 2
     assert re.fullmatch(r"error: cannot listen on .* --port.*\n", done.stderr)
+
+
+def test_the_server_reads_a_tokenizer_without_importing_torch(tmp_path):
+    (tmp_path / "torch.py").write_text("raise SystemExit('torch was imported')")
+    (tmp_path / "torch-2.11.0.dist-info").mkdir()
+    (tmp_path / "torch-2.11.0.dist-info" / "METADATA").write_text("Name: torch\nVersion: 2.11.0")
+    code = f"sys.path.insert(0, {str(tmp_path)!r}); import specjax.serve; specjax.serve.spare_torch()\n"
+    code += f"import transformers; transformers.AutoTokenizer.from_pretrained({QWEN!r})\n"
+    done = python_without([], code + "print('read'); import torch")
+    assert (done.stdout, done.stderr) == ("read\n", "torch was imported\n")
 
 
 def test_a_bad_model_fails_with_one_line(tmp_path):
