@@ -18,14 +18,14 @@ _ROWS = 32  # states that a commit holds at once, unless the batch is larger
 _FEW = 8  # tokens, up to which launching a library's routine takes longer than its work
 
 
-def _product(subscripts: str, *operands: Array) -> Array:
-    """`einsum` in full float32. For few tokens it is a sum of broadcasts, which XLA fuses with its neighbours."""
+def _product(subscripts: str, *operands: Array, precision: str = "highest") -> Array:
+    """`einsum` in float32. For few tokens it is a sum of broadcasts, which XLA fuses with its neighbours."""
     *inputs, output = subscripts.replace("->", ",").split(",")
     sizes = {
         axis: size for axes, x in zip(inputs, operands, strict=True) for axis, size in zip(axes, x.shape, strict=True)
     }
     if max(sizes.get(axis, 1) for axis in "qm") > _FEW:
-        return jnp.einsum(subscripts, *operands, precision="highest")
+        return jnp.einsum(subscripts, *operands, precision=precision)
     order, result = list(sizes), jnp.float32(1)
     for axes, x in zip(inputs, operands, strict=True):
         x = x.transpose(sorted(range(x.ndim), key=lambda i: order.index(axes[i])))
@@ -36,13 +36,14 @@ def _product(subscripts: str, *operands: Array) -> Array:
     )
 
 
-def _solve(lower: Float[Array, "B H Q Q"], right: Float[Array, "B H Q n"]) -> Float[Array, "B H Q n"]:
-    """x in `(1 + lower) @ x = right`, of which only the part below the diagonal is read."""
+def _inverse(lower: Float[Array, "B H Q Q"]) -> Float[Array, "B H Q Q"]:
+    """Of `1 + lower`, of which only the part below the diagonal is read."""
+    one = jnp.broadcast_to(jnp.eye(lower.shape[-1]), lower.shape)
     if lower.shape[-1] > _FEW:
-        return solve_triangular(lower, right, lower=True, unit_diagonal=True)
+        return solve_triangular(lower, one, lower=True, unit_diagonal=True)
     rows: list[Array] = []
     for i in range(lower.shape[-1]):
-        rows.append(right[:, :, i] - sum(lower[:, :, i, j, None] * row for j, row in enumerate(rows)))
+        rows.append(one[:, :, i] - sum(lower[:, :, i, j, None] * row for j, row in enumerate(rows)))
     return jnp.stack(rows, 2)
 
 
@@ -61,6 +62,11 @@ class Steps(NamedTuple):
     updates: Float[Array, "B M H Dv"]
     decay: Float[Array, "B M H"]  # its logarithm
     total: Float[Array, "B M H"]  # of that over the token and its ancestors
+
+    @property
+    def precision(self) -> str:
+        """Of large products. A 16-bit model's may use the matrix units, which round no more than its inputs were."""
+        return "highest" if self.inputs.dtype == jnp.float32 else "high"
 
 
 def recall(memory: Memory, layer: Array, table: Int[Array, "B W"], lengths: Int[Array, "B"], page_size: int) -> Memory:
@@ -100,33 +106,43 @@ def advance(
     """
     own = functools.partial(lax.dynamic_slice_in_dim, start_index=offset, slice_size=q.shape[1], axis=1)
     put = functools.partial(lax.dynamic_update_slice_in_dim, start_index=offset, axis=1)
-    k, total = own(steps.keys), _product("bqm,bmh->bqh", mask.astype(jnp.float32), steps.decay)
-    steps = steps._replace(total=put(steps.total, total), updates=put(steps.updates, jnp.zeros_like(v)))
+    product = functools.partial(_product, precision=steps.precision)
+    total = _product("bqm,bmh->bqh", mask.astype(jnp.float32), steps.decay)
+    steps = steps._replace(total=put(steps.total, total))
+    # From here on the heads come first, as the batch of each product.
+    q, v, beta, total, k, keys, totals = (
+        x.swapaxes(1, 2) for x in (q, v, beta, total, own(steps.keys), steps.keys, steps.total)
+    )
     # What is left at each token of an ancestor's update, and of the stored matrix.
-    left = jnp.exp(jnp.where(mask[..., None], total[:, :, None] - steps.total[:, None], -jnp.inf))
+    left = jnp.exp(jnp.where(mask[:, None], total[..., None] - totals[:, :, None], -jnp.inf))
     stored = jnp.exp(total)[..., None]
 
     # The updates solve a triangular system, as parents come first. They are `free - bound @ matrix`.
-    overlap = _product("bqhk,bmhk->bqmh", k, steps.keys) * left * beta[:, :, None]
-    free = beta[..., None] * v - _product("bqmh,bmhv->bqhv", overlap, steps.updates)
-    both = jnp.concatenate([free, beta[..., None] * stored * k], -1).swapaxes(1, 2)
-    both = _solve(own(overlap, axis=2).transpose(0, 3, 1, 2), both)
-    free, bound = jnp.split(both.swapaxes(1, 2), [v.shape[-1]], -1)
+    overlap = product("bhqk,bhmk->bhqm", k, keys) * left
+    earlier = put(steps.updates, jnp.zeros_like(own(steps.updates))).swapaxes(1, 2)
+    if keys.shape != k.shape:
+        v -= product("bhqm,bhmv->bhqv", overlap, earlier)
+    solution = _inverse(own(overlap, axis=3) * beta[..., None]) * beta[:, :, None]
+    free, bound = product("bhqm,bhmv->bhqv", solution, v), product("bhqm,bhmk->bhqk", solution * stored.mT, k)
 
-    def tile(before: Array, row: tuple[Array, ...]) -> tuple[Array, Array]:
-        matrix, continues, free, bound, faded, stored = row
-        matrix = jnp.where(continues, before, matrix)
-        updates = free - _product("qhk,hkv->qhv", bound, matrix)
-        return stored[..., None] * matrix + _product("qhk,qhv->hkv", faded, updates), matrix
+    if continues is None:
+        updates = free - product("bhqk,bhkv->bhqv", bound, matrix)
+    else:
+        faded, remains = k * left[:, :, -1, :, None], stored[:, :, -1, None]
 
-    if continues is not None:
-        matrix = lax.scan(tile, matrix[0], (matrix, continues, free, bound, k * left[:, -1, ..., None], stored[:, -1]))[
-            1
-        ]
-    steps = steps._replace(updates=put(steps.updates, free - _product("bqhk,bhkv->bqhv", bound, matrix)))
-    scores = _product("bqhk,bmhk->bqmh", q, steps.keys) * left
-    out = stored * _product("bqhk,bhkv->bqhv", q, matrix) + _product("bqmh,bmhv->bqhv", scores, steps.updates)
-    return out, steps, matrix
+        # In place, because XLA for GPUs allocates the results of every layer's scan at the start of the step.
+        def tile(i: Array, carried: tuple[Array, ...]) -> tuple[Array, ...]:
+            before, starts, updates = carried
+            start = jnp.where(continues[i], before, starts[i])
+            update = updates[i] - product("hqk,hkv->hqv", bound[i], start)
+            after = remains[i] * start + product("hqk,hqv->hkv", faded[i], update)
+            return after, *(lax.dynamic_update_index_in_dim(*xy, i, 0) for xy in ((starts, start), (updates, update)))
+
+        _, matrix, updates = lax.fori_loop(0, len(matrix), tile, (matrix[0], matrix, free))
+    scores = product("bhqk,bhmk->bhqm", q, keys) * left
+    out = stored * product("bhqk,bhkv->bhqv", q, matrix)
+    out += product("bhqm,bhmv->bhqv", scores, put(earlier, updates, axis=2))
+    return out.swapaxes(1, 2), steps._replace(updates=put(steps.updates, updates.swapaxes(1, 2))), matrix
 
 
 def store(
@@ -153,7 +169,9 @@ def store(
     taken = kept[:, None] & (positions[:, None] <= ends[..., None])
     total = jnp.where((positions[:, None] == ends[..., None])[..., None], steps.total[:, None], 0).sum(2)
     left = jnp.exp(jnp.where(taken[..., None], total[:, :, None] - steps.total[:, None], -jnp.inf))
-    added = _product("bwmh,bmhk,bmhv->bwhkv", left, steps.keys, steps.updates)
+    added = _product(
+        "bwmhk,bmhv->bwhkv", left[..., None] * steps.keys[:, None], steps.updates, precision=steps.precision
+    )
     matrix = jnp.exp(total)[..., None, None] * before.matrix[:, None] + added
     lags = jnp.arange(1 - before.tail.shape[1], 1)
     tail = inputs_at(ends[..., None] + lags, taken, positions, steps.inputs, before.tail, first)
