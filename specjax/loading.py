@@ -40,10 +40,9 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_ENGINE_ONLY = (
-    "chat_template", "context_length", "mem_fraction_static", "max_total_tokens", "max_running_requests",
-    "chunked_prefill_size", "page_size", "random_seed", "speculative_num_steps", "speculative_eagle_topk",
-    "speculative_num_draft_tokens", "speculative_use_rejection_sampling", "max_image_tokens",
+_OF_WEIGHTS = (  # the settings that start so
+    "tokenizer_path", "revision", "dtype", "load_format", "kernels", "max_images", "ep_size", "speculative_algorithm",
+    "speculative_draft", "speculative_token_map", "speculative_dflash", "speculative_dspark", "speculative_ngram",
 )  # fmt: skip
 _MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
 
@@ -85,7 +84,7 @@ def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any)
         raise ConfigError(f"{sizes[0]} is a setting of Engine: load and run the steps under jax.set_mesh")
     if jax.sharding.get_abstract_mesh().explicit_axes:
         raise ConfigError("the mesh in context has explicit axes: make it with specjax.make_mesh")
-    if unused := [name for name in _ENGINE_ONLY if name in settings]:
+    if unused := [name for name in settings if not name.startswith(_OF_WEIGHTS)]:
         raise ConfigError(f"{unused[0]} is a setting of Engine: the steps take their sizes and options as arguments")
     return load_pair(checked, drafter)
 
@@ -111,7 +110,7 @@ def load_pair(
         )
     if draft and not settings.drafts_with_mtp:
         draft_folder = model_folder(draft, settings.speculative_draft_model_revision)
-        draft_config = read_json(draft_folder / "config.json")
+        draft_config = _read_config(draft_folder, draft)
         _check_same_tokens(settings, draft_folder)
     ids = read_token_map(settings.speculative_token_map) if settings.speculative_token_map else None
 
@@ -186,9 +185,17 @@ def _restricted(drafter: Drafter, ids: Int[Array, "Vd"] | None) -> Drafter:
     return drafter
 
 
+def _read_config(folder: Path, source: str) -> dict[str, Any]:
+    if (folder / "adapter_config.json").is_file():
+        raise ConfigError(
+            f"{source} holds a LoRA adapter (adapter_config.json), which is not supported: merge it first"
+        )
+    return read_json(folder / "config.json")
+
+
 def target_config(settings: Settings) -> ModelConfig:
     folder = model_folder(settings.model_path, settings.revision)
-    config = ModelConfig.from_dict(read_json(folder / "config.json"), settings.model_path)
+    config = ModelConfig.from_dict(_read_config(folder, settings.model_path), settings.model_path)
     if (settings.context_length or 0) > config.context_length:
         raise ConfigError(f"context_length {settings.context_length} is above the model's {config.context_length}")
     if settings.ep_size > 1 and not config.mixture:
@@ -240,8 +247,12 @@ def _read_tokenizer(folder: Path) -> "Tokenizer":
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is missing, which is fine
     import transformers  # slow to import, and the jitted steps do without it
 
+    # A family's class rebuilds the pipeline its own way. DeepSeek's name Llama's class, which would drop all spaces.
+    file = folder / "tokenizer.json"
+    byte_level = file.is_file() and "ByteLevel" in str(read_json(file).get("decoder"))
+    reader: Any = transformers.PreTrainedTokenizerFast if byte_level else transformers.AutoTokenizer
     try:
-        tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        tokenizer: Any = reader.from_pretrained(folder, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises bare Exceptions
         raise ConfigError(f"cannot read the tokenizer in {folder}: {error}") from error
     return tokenizer

@@ -19,6 +19,7 @@ from tests.checkpoints import (
     save_model,
 )
 from tests.support import exhaustive
+from tests.vision_checkpoints import SEEING, tensors_of
 
 
 def logits_of(folder, **settings):
@@ -63,16 +64,19 @@ def test_groups_that_do_not_divide_the_devices_are_refused(axes, groups, tmp_pat
         specjax.load(save_model(tmp_path, **FAMILIES["qwen3-moe"]), ep_size=groups)
 
 
-@pytest.mark.parametrize("shards", [1, pytest.param(2, marks=[pytest.mark.slow, pytest.mark.exhaustive])])
-def test_fp8_loads_as_its_values_times_its_scales(shards, tmp_path):
-    """Blocks of 12 by 7 divide no matrix and no shard."""
+@pytest.mark.parametrize("stacked, shards", [(False, 1), (True, 1), exhaustive(False, 2), exhaustive(True, 2)])
+def test_fp8_loads_as_its_values_times_its_scales(stacked, shards, tmp_path):
+    """Blocks of 12 by 7 divide no matrix and no shard. Qwen3-VL stacks its experts, inputs first, and their scales."""
     config, rng = BASE | FAMILIES["qwen3-moe"], np.random.default_rng(0)
     plain = draw(model_shapes(config))
+    if stacked:
+        config = BASE | SEEING["qwen3-vl-moe"][1] | {"model_type": "qwen3_vl_moe"}
+        plain = {name: tensor for name, tensor in tensors_of("qwen3-vl-moe").items() if "visual" not in name}
     packed = dict(plain)
-    for name in [name for name in plain if name.endswith("_proj.weight")]:
-        rows, columns = plain[name].shape
-        scales = np.float32(rng.uniform(0.002, 0.01, (-(-rows // 12), -(-columns // 7))))
-        spread = np.kron(scales, np.ones((12, 7), "f"))[:rows, :columns]
+    for name in [name for name in plain if name.endswith(("_proj.weight", "_proj"))]:
+        *stack, rows, columns = plain[name].shape
+        scales = np.float32(rng.uniform(0.002, 0.01, (*stack, -(-rows // 12), -(-columns // 7))))
+        spread = np.kron(scales, np.ones((12, 7), "f"))[..., :rows, :columns]
         packed[name], packed[f"{name}_scale_inv"] = (plain[name] / spread).clip(-448, 448), scales
         packed[name] = packed[name].astype(jnp.float8_e4m3fn)
         plain[name] = np.float32(packed[name]) * spread
@@ -82,12 +86,15 @@ def test_fp8_loads_as_its_values_times_its_scales(shards, tmp_path):
         ours, theirs = (jax.tree.leaves(specjax.load(folder, dtype="float32")) for folder in folders)
     assert all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))
 
-    del packed["model.layers.0.self_attn.q_proj.weight_scale_inv"]
-    with pytest.raises(ConfigError, match=r"q_proj\.weight is quantised .* no scales"):
+    name = next(name for name in plain if name.endswith("gate_up_proj" if stacked else "q_proj.weight"))
+    del packed[f"{name}_scale_inv"]
+    with pytest.raises(ConfigError, match=f"{name} is quantised .* no scales"):
         specjax.load(save(tmp_path / "fp8", config | fp8, packed))
 
 
-def test_gpt_oss_loads_the_same_from_mxfp4_and_from_its_values(tmp_path):
+@pytest.mark.parametrize("shards", [1, 4])
+def test_gpt_oss_loads_the_same_from_mxfp4_and_from_its_values(shards, tmp_path):
+    """Four devices split the experts inside their blocks."""
     config = BASE | FAMILIES["gpt-oss"]
     packed = draw(model_shapes(config))
     plain = {name: tensor for name, tensor in packed.items() if not name.endswith(("_blocks", "_scales"))}
@@ -97,5 +104,6 @@ def test_gpt_oss_loads_the_same_from_mxfp4_and_from_its_values(tmp_path):
         values = np.append(sizes, -sizes)[codes] * 2.0 ** (np.float32(packed[f"{name}_scales"])[..., None] - 127)
         plain[name] = np.ascontiguousarray(values.reshape(*codes.shape[:2], -1).swapaxes(1, 2))
     folders = save(tmp_path / "mxfp4", config, packed), save(tmp_path / "plain", config, plain)
-    ours, theirs = (jax.tree.leaves(specjax.load(folder, dtype="float32")) for folder in folders)
+    with jax.set_mesh(make_mesh(tp=shards) if shards > 1 else None):
+        ours, theirs = (jax.tree.leaves(specjax.load(folder, dtype="float32")) for folder in folders)
     assert all(np.array_equal(a, b) for a, b in zip(ours, theirs, strict=True))

@@ -281,7 +281,8 @@ def save_draft(method, name, folder):
     if method == "EAGLE3":
         config, shapes = BASE | {"model_type": "llama"}, eagle3(taps=2, head=None)
         if name == "deepseek-v3":
-            config |= LATENT | {"model_type": "deepseek_v3", "q_lora_rank": None, "rms_norm_eps": 1e-6}
+            config |= LATENT | {"model_type": "kimi_k2", "q_lora_rank": None, "rms_norm_eps": 1e-6}
+            config |= {"architectures": ["Eagle3DeepseekV2ForCausalLM"], "first_k_dense_replace": None}  # as NVIDIA's
             shapes = with_latent_attention(shapes, "layers.0", None, 2 * HIDDEN)
         config |= {"num_hidden_layers": 1, "draft_vocab_size": VOCAB, "eagle_aux_hidden_state_layer_ids": [0, 1]}
     else:

@@ -11,6 +11,10 @@ from specjax.models.config import ModelConfig
 def layer_config(config: Mapping[str, Any], source: str, target: ModelConfig, qwen3: bool = False) -> ModelConfig:
     """The shape of a feature drafter's layers, checked against the target that it is to draft for."""
     layers = {"model_type": "llama", **(config.get("transformer_layer_config") or config)}
+    if layers["model_type"] in ("deepseek_v2", "deepseek_v3", "kimi_k2"):  # their dense layers are the same
+        layers["model_type"] = "deepseek_v3"
+        if layers.get("first_k_dense_replace") is None:
+            layers["first_k_dense_replace"] = layers.get("num_hidden_layers")
     draft = ModelConfig.from_dict(layers, source)
     if draft.mixture or draft.recurrence or draft.scale_block or (draft.latent and qwen3):
         raise ConfigError(f"{source}: this method is not implemented for quantised or {layers['model_type']} layers")

@@ -18,8 +18,8 @@ def translate(checkpoint: Checkpoint, config: ModelConfig) -> None:
     if config.scale_block:
         for name in filter(checkpoint.__contains__, holders("_scale_inv")):
             shape = checkpoint.shapes[name]
-            blocks = tuple(-(-side // size) for side, size in zip(shape, config.scale_block, strict=False))
-            scales = checkpoint.open(f"{name}_scale_inv", blocks)
+            blocks = (-(-side // size) for side, size in zip(shape[-2:], config.scale_block, strict=False))
+            scales = checkpoint.open(f"{name}_scale_inv", (*shape[:-2], *blocks))
             checkpoint.wrap(name, lambda read, s=scales, n=shape: block_scaled(read, s, n, config.scale_block))
     if config.mixture:
         for name in holders(".down_proj") + holders(".down_proj_blocks"):

@@ -19,6 +19,7 @@ _DTYPES = {
     "F64": "float64", "F32": "float32", "F16": "float16", "BF16": jnp.bfloat16, "F8_E4M3": jnp.float8_e4m3fn,
     "I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U32": "uint32", "U8": "uint8", "BOOL": "bool",
 }  # fmt: skip
+_FP8 = np.arange(256, dtype=np.uint8).view(jnp.float8_e4m3fn).astype(np.float32)
 _FP4 = np.arange(16, dtype=np.uint8).view(jnp.float4_e2m1fn).astype(np.float32)
 
 
@@ -50,13 +51,16 @@ def tensors(file: Path) -> Iterable[tuple[str, Shape, Read]]:
 
 
 def block_scaled(values: Read, scales: Read, shape: Shape, block: Shape) -> Read:
-    """Reads an FP8 matrix as float32. Each block of it has one scale."""
+    """Reads an FP8 matrix, or a stack of them, as float32. Each block of a matrix has one scale."""
 
     def read(index: tuple[slice, ...]) -> np.ndarray:
-        rows, columns = (
-            np.arange(side)[part] // size for side, part, size in zip(shape, (*index, slice(None)), block, strict=False)
-        )
-        return values(index).astype(np.float32) * scales(()).astype(np.float32)[rows][:, columns]
+        index = (*index, *[slice(None)] * (len(shape) - len(index)))
+        rows, columns = (np.arange(shape[axis])[index[axis]] // block[axis] for axis in (-2, -1))
+        stored, factors = values(index), scales(index[:-2]).take(columns, -1)
+        # A table is several times faster than NumPy's conversion.
+        result = _FP8.take(stored.view(np.uint8)) if stored.dtype == jnp.float8_e4m3fn else stored.astype(np.float32)
+        result *= factors.take(rows, -2)
+        return result
 
     return read
 
@@ -65,8 +69,11 @@ def mxfp4(blocks: Read, scales: Read) -> Read:
     """Reads matrices [E, out, in] as float32. A block is 32 values, two a byte and the low one first, times 2^scale."""
 
     def read(index: tuple[slice, ...]) -> np.ndarray:
-        packed = blocks(index[:2])
+        start, stop = index[2].start or 0, index[2].stop
+        part = (*index[:2], slice(start // 32, stop and -(-stop // 32)))
+        packed = blocks(part)
         values = _FP4[np.stack([packed & 15, packed >> 4], -1)].reshape(*packed.shape[:3], 32)
-        return np.ldexp(values, scales(index[:2])[..., None] - 127).reshape(*packed.shape[:2], -1)[..., index[2]]
+        values = np.ldexp(values, scales(part)[..., None] - 127).reshape(*packed.shape[:2], -1)
+        return values[..., start % 32 : stop and stop - start // 32 * 32]
 
     return read

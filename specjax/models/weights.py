@@ -126,7 +126,7 @@ class Checkpoint(Weights):
         def converted(index: tuple[slice, ...]) -> np.ndarray:
             tensor = read(index)
             is_float = jnp.issubdtype(tensor.dtype, jnp.floating)
-            if name.endswith(".weight") and (not is_float or tensor.itemsize < 2):
+            if tensor.itemsize < 2 if is_float else name.endswith((".weight", "_proj")):
                 raise ConfigError(f"{self.source}: tensor {stored} is quantised ({tensor.dtype}), and has no scales")
             return tensor.astype(dtype if is_float else np.int32, copy=False)
 
