@@ -1,4 +1,4 @@
-"""Speculative decoding for LLMs in JAX. The names below are the public API; all else may change."""
+"""Speculative decoding for LLMs in JAX. docs/python.md says what is public; all else may change."""
 
 import importlib
 from typing import TYPE_CHECKING, Any
@@ -41,6 +41,8 @@ _MODULES = "errors engine.params drafters.tree drafters.base step.steps step.inp
 
 
 def __getattr__(name: str) -> Any:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("specjax")
     for module in _MODULES.split() if name in __all__ else ():
         if name in (found := vars(importlib.import_module(f"specjax.{module}"))):
             return globals().setdefault(name, found[name])

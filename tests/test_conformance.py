@@ -28,9 +28,9 @@ from tests.support import (
 DRAFTS = sorted(path.name for path in (CONFORMANCE / "drafts").iterdir())
 QUICK = ("eagle3-safeailab", "dspark-deepspec")
 # All twelve cases run as one batch, and every prompt crosses a chunk's edge.
-OPTIONS = {"max_new_tokens": 96, "stop_ids": [EOS], "chunk_size": 16}
+OPTIONS = {"max_new_tokens": 96, "stop_token_ids": [EOS], "chunk_size": 16}
 SAMPLED = OPTIONS | {
-    "seed": range(12),
+    "sampling_seed": range(12),
     "temperature": [1, 0.7, 1.3, 0] * 3,
     "top_k": [0, 20, 5] * 4,
     "top_p": [1] * 6 + [0.9] * 6,

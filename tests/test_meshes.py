@@ -187,7 +187,7 @@ def test_the_public_steps_match_the_authors_rounds_on_a_mesh(draft, axes, option
             target_of(draft), speculative_draft_model_path=draft_path(draft), dtype="float32", **options
         )
         prompts = [case["prompt_ids"] for case in cases]
-        outputs, rounds, state = run_rounds(pair, prompts, shape, max_new_tokens=96, stop_ids=[EOS])
+        outputs, rounds, state = run_rounds(pair, prompts, shape, max_new_tokens=96, stop_token_ids=[EOS])
     for case, output, ours in zip(cases, outputs, rounds, strict=True):
         assert output == case["output_ids"]
         assert [tree.tokens[1:].tolist() for tree, _ in ours] == [round["draft_ids"] for round in case["rounds"]]

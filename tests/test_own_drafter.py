@@ -67,7 +67,7 @@ def replayed():
 
 def test_in_the_jitted_steps(folder):
     pair = specjax.load(QWEN, **NAMED)
-    (output,), (rounds,), _ = run_rounds(pair, [CASE["prompt_ids"]], SHAPE, max_new_tokens=96, stop_ids=[EOS])
+    (output,), (rounds,), _ = run_rounds(pair, [CASE["prompt_ids"]], SHAPE, max_new_tokens=96, stop_token_ids=[EOS])
     assert output == CASE["output_ids"]
     got = [(paths_of(tree.tokens[1 : tree.size], tree.parents[1 : tree.size]), done.counts) for tree, done in rounds]
     assert got == replayed()[0]

@@ -52,7 +52,7 @@ def draws(pair, shape, batches=10, budget=None, rejection=False, **options):
     """The texts, and the mean number of drafts that the first round accepted."""
     texts, options = [], {"temperature": 1.0, "max_new_tokens": LENGTH, "chunk_size": 1, "page_size": 8} | options
     for i in range(batches):
-        state, batch = prefilled(pair, [[0]] * BATCH, seed=range(i * BATCH, (i + 1) * BATCH), **options)
+        state, batch = prefilled(pair, [[0]] * BATCH, sampling_seed=range(i * BATCH, (i + 1) * BATCH), **options)
         for step in range(LENGTH - 1):
             state, done = specjax.decode_step(pair, state, batch, shape, budget=budget, rejection=rejection)
             accepted = np.asarray(done.accepted).mean() if step == 0 else accepted

@@ -364,7 +364,7 @@ def test_choices_streamed_parts_and_aborts(engine):
     assert all(len(part["meta_info"]["output_token_logprobs"]) == len(part["output_ids"]) for part in parts)
 
     long = {"max_new_tokens": 100, "ignore_eos": True, "n": 2}
-    requests = [r for name in "abc" for r in engine.prepare_all(PROMPTS[0], long, request_id=name)]
+    requests = [r for name in "abc" for r in engine.prepare_all(PROMPTS[0], long, rid=name)]
 
     def abort(_, part):
         engine.abort_request("a", abort_all=part["meta_info"]["completion_tokens"] > 30)

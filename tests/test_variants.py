@@ -220,7 +220,7 @@ def test_hazard_28_padded_vocabularies(target_vocab, draft_vocab, tmp_path):
 
     paths = [save(tmp_path / str(v), ONE_LAYER | {"vocab_size": v}, cut(v)) for v in (target_vocab, draft_vocab)]
     pair = specjax.load(paths[0], speculative_draft_model_path=paths[1], dtype="float32")
-    options = {"max_new_tokens": 100, "temperature": 1.0, "seed": [1, 2]}
+    options = {"max_new_tokens": 100, "temperature": 1.0, "sampling_seed": [1, 2]}
     outputs, rounds, _ = run_rounds(pair, PROMPTS, Shape.chain(2), **options)
     assert outputs == run_rounds(pair, PROMPTS, PLAIN, **options)[0]
     assert (np.max(outputs) >= 256) == (target_vocab == 272)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.accept import largest
 from specjax.drafters.picture import Picture, draw
+from specjax.errors import ConfigError
 
 if TYPE_CHECKING:
     from specjax.step.state import Round
@@ -20,6 +21,10 @@ class Shape:
     steps: int  # drafts on the longest path
     topk: int  # children of a node
     nodes: int  # in the whole tree, counting the root
+
+    def __post_init__(self) -> None:
+        if min(self.steps + 1, self.topk, self.nodes) < 1 or (self.topk == 1 and self.nodes != self.steps + 1):
+            raise ConfigError(f"{self!r} needs steps from 0, topk and nodes from 1, and in a chain steps + 1 nodes")
 
     @classmethod
     def chain(cls, steps: int) -> "Shape":

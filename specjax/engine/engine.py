@@ -128,24 +128,24 @@ class Engine:
         prompt: Prompt,
         sampling_params: Params = None,
         *,
-        request_id: str | None = None,
+        rid: str | None = None,
         choice: int = 0,
         images: Sequence[Source] | None = None,
     ) -> Request:
         """Tokenises and checks a request for `submit`. Choices of one seed draw independent noise."""
-        return self._intake.requests(prompt, read_params(sampling_params), request_id, [choice], images)[0]
+        return self._intake.requests(prompt, read_params(sampling_params), rid, [choice], images)[0]
 
     def prepare_all(
         self,
         prompt: Prompt,
         sampling_params: Params = None,
         *,
-        request_id: str | None = None,
+        rid: str | None = None,
         images: Sequence[Source] | None = None,
     ) -> list[Request]:
         """`prepare` for each of the `n` choices, which share their id."""
         params = read_params(sampling_params)
-        return self._intake.requests(prompt, params, request_id, range(params.n), images)
+        return self._intake.requests(prompt, params, rid, range(params.n), images)
 
     def submit(self, requests: Sequence[Request], on_reply: Callable[[int, Reply], None]) -> None:
         """Starts prepared requests. `on_reply(index, part)` runs on the engine's thread: it must be quick.

@@ -2,11 +2,13 @@
 
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
+from specjax.engine.params import SamplingParams, token_ids
 from specjax.errors import RequestError
 from specjax.images import MAX_IMAGE_TOKENS, ImageReader, ImageToken, Picture, Source, take_pictures
 from specjax.models.cache import Pool
@@ -23,12 +25,12 @@ def start(
     prompts: Sequence[Sequence[int]],
     *,
     max_new_tokens: int = 128,
-    stop_ids: Sequence[int] = (),
+    stop_token_ids: Sequence[int] = (),
     temperature: float | Sequence[float] = 0.0,
     top_k: int | Sequence[int] = 0,
     top_p: float | Sequence[float] = 1.0,
     min_p: float | Sequence[float] = 0.0,
-    seed: int | Sequence[int] = 0,
+    sampling_seed: int | Sequence[int] = 0,
     chunk_size: int = 64,
     page_size: int | None = None,
     images: Sequence[Sequence[Source]] | None = None,
@@ -41,6 +43,9 @@ def start(
     vocab, count = pair.target.config.vocab_size, len(prompts)
     if not count or not all(len(prompt) and 0 <= min(prompt) <= max(prompt) < vocab for prompt in prompts):
         raise RequestError(f"prompts must be one or more non-empty lists of ids below {vocab}")
+    sampling = _sampling(
+        count, temperature=temperature, top_k=top_k, top_p=top_p, min_p=min_p, sampling_seed=sampling_seed
+    )
     prompts, pictures = _with_pictures(pair, prompts, [()] * count if images is None else images)
     page_size = (pair.target.config.page_size or 16) if page_size is None else page_size
     if min(max_new_tokens, chunk_size, page_size) < 1:
@@ -53,19 +58,8 @@ def start(
         pool = dataclasses.replace(pool, images=max(map(len, pictures)), image_rows=rows)
     state, places = _encode(pair, init_state(pair, pool), pool, pictures)
 
-    def each(value: float | Sequence[float], dtype: type) -> jax.Array:
-        return jnp.broadcast_to(jnp.asarray(value, dtype), (count,))
-
-    seeds = [seed_words(int(s)) for s in np.broadcast_to(np.asarray(seed, object), (count,))]
-    sampling = Sampling(
-        each(temperature, jnp.float32),
-        each(top_k, jnp.int32),
-        each(top_p, jnp.float32),
-        each(min_p, jnp.float32),
-        jnp.asarray(np.stack(seeds)),
-    )
     table = jnp.arange(pool.pages).reshape(count, width)
-    stops = jnp.asarray([[*stop_ids, -1]] * count)
+    stops = jnp.asarray([[*token_ids(stop_token_ids, "stop_token_ids", vocab), -1]] * count)
     batch = Batch(jnp.arange(count), table, jnp.asarray(lengths + max_new_tokens), stops, sampling, places)
 
     padded = np.array([np.pad(prompt, (0, context + chunk_size - len(prompt))) for prompt in prompts])
@@ -75,6 +69,22 @@ def start(
         parts = (padded[:, at : at + chunk_size], at * (counts > 0), counts, (counts > 0) & (at + counts == lengths))
         chunks.append(Chunk(batch, *map(jnp.asarray, parts)))
     return state, batch, chunks
+
+
+def _sampling(count: int, **options: Any) -> Sampling:
+    """Each option is one value or `count` of them, and means what it does in a request."""
+    lists = {name: np.atleast_1d(np.asarray(value, object)) for name, value in options.items()}
+    for name, values in lists.items():
+        if len(values) not in (1, count):
+            raise RequestError(f"there are {count} prompts but {len(values)} values of {name}")
+    rows = [SamplingParams(**{name: values[i % len(values)] for name, values in lists.items()}) for i in range(count)]
+    return Sampling(
+        jnp.array([0 if row.greedy else row.temperature for row in rows], jnp.float32),
+        jnp.array([max(row.top_k, 0) for row in rows], jnp.int32),
+        jnp.array([row.top_p for row in rows], jnp.float32),
+        jnp.array([row.min_p for row in rows], jnp.float32),
+        jnp.array([seed_words(int(row.sampling_seed or 0)) for row in rows]),
+    )
 
 
 def _with_pictures(

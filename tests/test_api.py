@@ -1,0 +1,122 @@
+"""What programs may rely on. Lines may be added to `data/api.txt`, but none that was released may go or change."""
+
+import argparse
+import contextlib
+import dataclasses
+import importlib
+import inspect
+import re
+import sys
+from pathlib import Path
+
+import pytest
+
+import specjax
+from specjax import ConfigError, RequestError, Shape
+from specjax.bench.__main__ import COMMANDS
+from specjax.drafters.base import Candidates
+from specjax.engine.request import Reply, Request
+from specjax.engine.stats import Stats
+from specjax.models.cache import Pool
+from specjax.server.app import create_app
+from specjax.server.settings import ServerSettings
+from specjax.settings import Settings
+from specjax.step.state import Pair, Round, State
+from tests.scripted_engine import ScriptedEngine
+from tests.support import LLAMA
+
+ROOT = Path(__file__).parents[1]
+MEMBERS = {
+    specjax.Engine: "generate stream chat_prompt prepare prepare_all submit abort abort_request flush_cache stats "
+    "failure info max_tokens close",
+    specjax.Drafter: "name taps state_in_pages has_logits ids shapes pin init observe propose",
+    specjax.Shape: "steps topk nodes chain",
+    specjax.Tree: "tokens parents scores size logits chain best ancestors show",
+    specjax.Run: "tokens features starts counts slots page_table prefill history continues ends",
+    specjax.Context: "history root lengths live slots page_table rank",
+    Candidates: "tokens logprobs logits",
+    Pool: "slots context_length pages page_size",
+    Pair: "drafter",
+    State: "history lengths live draft",
+    Round: "tokens counts accepted verified path",
+    Request: "id prompt",
+    Reply: "text output_ids meta_info",
+    Stats: "prompt_tokens cached_tokens generation_tokens preemptions finished verify_passes draft_tokens "
+    "accepted_tokens accept_length running_requests waiting_requests total_pages used_pages",
+}
+TOOLS = ["serve", "train", "check", "compile.__main__", *(f"bench.{name}" for name in COMMANDS)]
+
+
+def arguments(name, function):
+    yield name
+    for place, each in enumerate(inspect.signature(function).parameters.values()):
+        if each.name != "self" and each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL):
+            default = "" if each.default is each.empty else f"={each.default!r}"
+            yield f"{name}({each.name}{default})" + f" at {place}" * (each.kind != each.KEYWORD_ONLY)
+
+
+def python_api():
+    for name in specjax.__all__:
+        value = getattr(specjax, name)
+        built = not inspect.isclass(value) or name in ("Engine", "SamplingParams", "Shape", "Tree")
+        yield from arguments(name, value) if built else [name]
+    yield from (
+        f"Engine({field.name}={field.default!r})" for field in dataclasses.fields(Settings) if field.default != ""
+    )
+    for kind, names in MEMBERS.items():
+        for name in names.split():
+            value = None if name in kind.__annotations__ else getattr(kind, name)
+            full = f"{kind.__name__}.{name}"
+            yield from arguments(full, value) if callable(value) else [full]
+
+
+def flags(tool, monkeypatch):
+    found = []
+
+    def note(parser, *_):
+        found.extend(re.findall(r"(?:^  |, )(--[\w-]+)", parser.format_help(), re.MULTILINE))
+        raise SystemExit
+
+    monkeypatch.setattr(argparse.ArgumentParser, "parse_args", note)
+    monkeypatch.setattr(sys, "argv", [tool])
+    main = importlib.import_module(f"specjax.{tool}").main
+    with contextlib.suppress(SystemExit):
+        main(tool, "", []) if tool.startswith("bench") else main()
+    return found
+
+
+def test_the_api_is_the_recorded_one(monkeypatch):
+    lines = set(python_api())
+    shared = set(flags("check", monkeypatch)) & set(flags("serve", monkeypatch))
+    lines |= {f"settings {flag}" for flag in shared}
+    for tool in TOOLS:
+        name, own = tool.removesuffix(".__main__"), set(flags(tool, monkeypatch))
+        lines |= {f"{name} {flag}" for flag in ({"SETTINGS", *(own - shared)} if shared <= own else own)}
+    routes = create_app(ScriptedEngine(), ServerSettings(model_path="scripted")).routes
+    lines |= {f"{method} {route.path}" for route in routes for method in route.methods}
+    recorded = set((ROOT / "tests" / "data" / "api.txt").read_text().splitlines())
+    assert not sorted(recorded - lines), "programs rely on these"
+    assert not sorted(lines - recorded), "record these in data/api.txt, or keep them private"
+
+
+def test_the_docs_name_every_public_member():
+    words = set(re.findall(r"\w+", " ".join(re.findall(r"`([^`\n]+)`", (ROOT / "docs" / "python.md").read_text()))))
+    assert not {*specjax.__all__, *" ".join(MEMBERS.values()).split()} - words
+    assert f'version = "{specjax.__version__}"' in (ROOT / "pyproject.toml").read_text()
+
+
+@pytest.mark.parametrize("sizes", [(-1, 2, 4), (2, 0, 4), (2, 2, 0), (3, 1, 8)])
+def test_an_impossible_shape_is_refused(sizes):
+    with pytest.raises(ConfigError, match="needs steps from 0"):
+        Shape(*sizes)
+
+
+def test_start_checks_its_options_as_a_request_does():
+    pair = specjax.load(LLAMA)
+    for options, message in (
+        ({"temperature": [1, -1]}, "temperature must be a number from 0"),
+        ({"top_p": [1, 1, 1]}, "2 prompts but 3 values of top_p"),
+        ({"stop_token_ids": [768]}, "stop_token_ids holds 768"),
+    ):
+        with pytest.raises(RequestError, match=message):
+            specjax.start(pair, [[1], [2]], **options)
