@@ -148,11 +148,11 @@ def test_calibration_recovers_the_temperatures():
 def test_a_folder_belongs_to_one_run(tmp_path):
     def refused(path, identity, message):
         before = {file: file.read_bytes() for file in path.iterdir()}
-        with pytest.raises(ConfigError, match=message), claim(path, identity):
+        with pytest.raises(ConfigError, match=message), claim(path, identity, {}):
             pass
         assert {file: file.read_bytes() for file in path.iterdir()} == before
 
-    with claim(tmp_path / "run", {"seed": 1}):
+    with claim(tmp_path / "run", {"seed": 1}, {}):
         refused(tmp_path / "run", {"seed": 1}, "another process is training")
     refused(tmp_path / "run", {"seed": 2}, "a different run, whose seed is 1 and not 2")
     (tmp_path / "run" / "run.json").write_text('{"version": 2}')
@@ -207,7 +207,9 @@ def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
 
     pair = specjax.load(QWEN, speculative_draft_model_path=out, dtype="float32")
     assert list(pair.drafter.layout.confidence_temperatures) == expected(out, "confidence.json")["temperatures"]
-    outputs, rounds, _ = run_rounds(pair, prompts_of(QWEN), specjax.Shape.chain(7), max_new_tokens=96, stop_ids=[EOS])
+    outputs, rounds, _ = run_rounds(
+        pair, prompts_of(QWEN), specjax.Shape.chain(7), max_new_tokens=96, stop_token_ids=[EOS]
+    )
     assert outputs == outputs_of(QWEN)
     assert sum(len(output) - 1 for output in outputs) / sum(map(len, rounds)) > 1.3
 

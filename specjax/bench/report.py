@@ -11,6 +11,8 @@ import jax
 
 from specjax.errors import ConfigError
 
+VERSION = 1  # of the results that `--json` writes
+
 
 def device_name() -> str:
     device = jax.devices()[0]
@@ -46,6 +48,7 @@ def spare_input(source: Path | None, *outputs: Path | None) -> None:
 
 def write_json(path: Path | None, value: Any) -> None:
     if path:
+        value = {"version": VERSION} | value if isinstance(value, dict) else value
         path.write_text(json.dumps(value, indent=2) + "\n")
 
 

@@ -17,12 +17,20 @@ from specjax.models.decoder import Decoder
 from specjax.models.vision_config import Vision
 from specjax.models.weights import Weights
 
+# In the config of a drafter that specjax exported. Those of others have none.
+FORMAT_KEY, FORMAT_VERSION = "specjax_format_version", 1
+
 # The other names under which SGLang and vLLM users launch a method.
 _ALSO_KNOWN_AS = {"PEAGLE": "EAGLE3", "PARD": "STANDALONE", "DFLASH": "DSPARK"}
 
 
 def detect(config: Mapping[str, Any], weights: Weights) -> str:
     """The method's name. Most drafts call themselves `LlamaForCausalLM`, so the tensors have a say."""
+    version = config.get(FORMAT_KEY, FORMAT_VERSION)
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise ConfigError(
+            f"{weights.source} has {FORMAT_KEY} {version!r}, and this specjax reads version {FORMAT_VERSION}"
+        )
     architectures = " ".join(map(str, config.get("architectures") or ()))
     if kind := config.get("speculators_model_type"):
         if kind not in ("eagle3", "peagle", "dflash", "dspark"):

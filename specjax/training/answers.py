@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import logging
 import queue
 import zipfile
@@ -29,6 +30,17 @@ _SHARD = 1024  # answers in a file, and so the most that a kill loses
 class Conversation(NamedTuple):
     tokens: np.ndarray  # the prompt, and then the answer
     prompt_length: int
+
+
+def permutation(size: int, seed: int) -> list[int]:
+    """A shuffle that stored runs depend on. NumPy guarantees PCG64's bits across versions, but not its own shuffles."""
+    bits, order = np.random.PCG64(seed), list(range(size))
+    words = (raw >> shift for raw in (int(bits.random_raw()) for _ in itertools.count()) for shift in (0, 32))
+    for i in range(size - 1, 0, -1):
+        while (j := next(words) % (1 << i.bit_length())) > i:
+            pass
+        order[i], order[j] = order[j], order[i]
+    return order
 
 
 def split_prompts(settings: TrainSettings, tokenizer: Any, vocab: int) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -58,7 +70,7 @@ def split_prompts(settings: TrainSettings, tokenizer: Any, vocab: int) -> tuple[
             "none is left to train on"
         )
     kept = list(distinct.values())
-    kept = [kept[i] for i in np.random.default_rng(settings.seed).permutation(len(kept))]
+    kept = [kept[i] for i in permutation(len(kept), settings.seed)]
     return kept[settings.held_out :], kept[: settings.held_out]
 
 

@@ -15,7 +15,7 @@ from jaxtyping import Array
 
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.block_layouts import CALIBRATION, spread_layers
-from specjax.drafters.detect import detect, load_drafter
+from specjax.drafters.detect import FORMAT_KEY, FORMAT_VERSION, detect, load_drafter
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.head import check_ids
 from specjax.errors import ConfigError
@@ -201,4 +201,6 @@ def export(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, Any]) 
     stored = {name: np.ascontiguousarray(x, dtypes.get(name, jnp.bfloat16)) for name, x in tensors.items()}
     with replacing(folder / "model.safetensors") as partial:
         partial.write_bytes(safetensors.numpy.save(stored, metadata={"format": "pt"}))
-    write_json(folder / "config.json", {**config, "dtype": "bfloat16", "torch_dtype": "bfloat16"})
+    write_json(
+        folder / "config.json", {**config, "dtype": "bfloat16", "torch_dtype": "bfloat16", FORMAT_KEY: FORMAT_VERSION}
+    )

@@ -22,8 +22,11 @@ _RUN = "run.json"
 
 
 @contextlib.contextmanager
-def claim(path: Path, identity: Mapping[str, Any]) -> Iterator["RunFolder"]:
-    """The folder, if it is new, empty or this very run's. Nothing in any other is touched."""
+def claim(path: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator["RunFolder"]:
+    """The folder, if it is new, empty or this very run's. Nothing in any other is touched.
+
+    A run that is older than a setting ran with its value in `defaults`.
+    """
     try:
         path.mkdir(parents=True, exist_ok=True)
         handle = os.open(path, os.O_RDONLY)
@@ -35,7 +38,7 @@ def claim(path: Path, identity: Mapping[str, Any]) -> Iterator["RunFolder"]:
         except BlockingIOError:
             raise ConfigError(f"another process is training in {path}") from None
         if (path / _RUN).exists():
-            _check_same_run(path, identity)
+            _check_same_run(path, identity, defaults)
         elif any(not file.match(f"{_RUN}.*{PARTIAL}") for file in path.iterdir()):
             raise ConfigError(f"{path} is not empty, and holds no training run: choose another output folder")
         else:
@@ -47,14 +50,18 @@ def claim(path: Path, identity: Mapping[str, Any]) -> Iterator["RunFolder"]:
         os.close(handle)
 
 
-def _check_same_run(path: Path, identity: Mapping[str, Any]) -> None:
+def _check_version(path: Path, stored: Mapping[str, Any]) -> None:
+    if stored.get("version") != VERSION:
+        raise ConfigError(f"{path} has version {stored.get('version')!r}, and this specjax reads version {VERSION}")
+
+
+def _check_same_run(path: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     stored = read_json(path / _RUN)
-    if stored.get("version") != VERSION or not isinstance(stored.get("run"), dict):
-        raise ConfigError(
-            f"{path / _RUN} has version {stored.get('version')}, and this specjax reads version {VERSION}"
-        )
+    _check_version(path / _RUN, stored)
+    if not isinstance(stored.get("run"), dict):
+        raise ConfigError(f"{path / _RUN} describes no run")
     for name, value in identity.items():
-        if (theirs := stored["run"].get(name)) != value:
+        if (theirs := stored["run"].get(name, defaults.get(name))) != value:
             raise ConfigError(
                 f"{path} holds a different run, whose {name} is {theirs} and not {value}: choose another output folder"
             )
@@ -81,13 +88,16 @@ class RunFolder:
 
     def restore(self, step: int, like: TrainState) -> TrainState:
         """The state at this step, placed as `like` is, which it replaces."""
-        sketch = jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
+        path, sketch = self._checkpoints / str(step), jax.tree.map(ocp.utils.to_shape_dtype_struct, like)
         jax.tree.map(lambda x: x.delete(), like)
         try:
             with ocp.StandardCheckpointer() as checkpointer:
-                return checkpointer.restore(self._checkpoints / str(step), sketch)
+                _check_version(path, checkpointer.metadata(path).custom_metadata or {})
+                return checkpointer.restore(path, sketch)
+        except ConfigError:
+            raise
         except Exception as error:  # orbax passes on whatever its storage library raises
-            raise ConfigError(f"cannot read {self._checkpoints / str(step)}: {str(error)[:300]}") from error
+            raise ConfigError(f"cannot read {path}: {str(error)[:300]}") from error
 
     def metrics(self) -> list[dict[str, Any]]:
         lines = self._metrics.read_bytes().splitlines() if self._metrics.exists() else []

@@ -57,7 +57,7 @@ def train(settings: TrainSettings) -> None:
         "first drafter": start_from,
         "data": digest(ids.tobytes() for ids in (*held_prompts, *prompts)),
     }
-    with claim(Path(settings.output).expanduser(), identity) as folder:
+    with claim(Path(settings.output).expanduser(), identity, settings.defaults()) as folder:
         answers = Path(settings.answers).expanduser() if settings.answers else folder.path / "answers"
         with Answerer(settings, answers, target) as answerer:
             held_out, training = answerer.answer(held_prompts, 0.0), answerer.answer(prompts, settings.temperature)

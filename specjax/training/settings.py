@@ -108,6 +108,10 @@ class TrainSettings(Checked):
         """The settings that make one run another."""
         return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
 
+    def defaults(self) -> dict[str, Any]:
+        """What stored runs that lack a setting ran with. So a new setting's default must leave training as it was."""
+        return {field.name: field.default for field in dataclasses.fields(self)}
+
     def target(self) -> dict[str, Any]:
         """The keywords of `Engine` that say which model it is."""
         return {

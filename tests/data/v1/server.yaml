@@ -1,0 +1,14 @@
+version: 1
+model_path: Qwen/Qwen3-8B
+speculative-draft: my-drafter
+speculative_algorithm: eagle3
+speculative_num_steps: 3
+speculative_eagle_topk: 2
+speculative_num_draft_tokens: 6
+dtype: bf16
+max-model-len: 8192
+mem_fraction_static: 0.8
+tp: 2
+disable_radix_cache: true
+port: 8000
+served_model_name: qwen

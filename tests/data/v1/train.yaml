@@ -1,0 +1,14 @@
+version: 1
+max_length: 96
+max_new_tokens: 16
+temperature: 0.5
+held_out: 2
+max_running_requests: 1
+steps: 4
+batch_size: 2
+micro_batch_size: 2
+anchors: 8
+learning_rate: 0.002
+seed: 7
+dtype: float32
+checkpoint_every: 2
