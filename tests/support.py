@@ -81,3 +81,8 @@ def paths_of(tokens, parents):
     for token, parent in zip(tokens, parents, strict=True):
         paths.append((*paths[parent], int(token)))
     return set(paths[1:])
+
+
+def each_family(*in_ci, among):
+    """Runs a test for each `name`. Those not `in_ci` are exhaustive."""
+    return pytest.mark.parametrize("name", [name if name in in_ci else exhaustive(name) for name in among])

@@ -1,5 +1,6 @@
 """The families with experts, latent attention or recurrent layers, under speculation."""
 
+import functools
 import shutil
 from pathlib import Path
 
@@ -28,7 +29,7 @@ from tests.checkpoints import (
     save_model,
     with_latent_attention,
 )  # fmt: skip
-from tests.support import QWEN, exhaustive, prefilled, run_rounds
+from tests.support import QWEN, each_family, exhaustive, prefilled, run_rounds
 from tests.test_variants import MASK, QWEN3, RANK, block, eagle3, speculators
 
 REFERENCE = np.load(Path(__file__).parent / "data" / "families.npz")
@@ -37,10 +38,7 @@ NAMES = ["qwen3-moe", "glm4-moe", "deepseek-v3", "gpt-oss", "qwen3-next", "qwen3
 WITH_MTP = [name for name in NAMES if name not in ("qwen3-moe", "gpt-oss")]
 TREE = {"speculative_num_steps": 3, "speculative_eagle_topk": 3, "speculative_num_draft_tokens": 8}
 GREEDY = {"temperature": 0, "max_new_tokens": 40, "ignore_eos": True}
-
-
-def families(*in_ci, among=NAMES):
-    return pytest.mark.parametrize("name", [name if name in in_ci else exhaustive(name) for name in among])
+families = functools.partial(each_family, among=NAMES)
 
 
 def with_tokenizer(folder):

@@ -1,5 +1,6 @@
 """Vision models against transformers, and their drafters against direct computations."""
 
+import functools
 import json
 from pathlib import Path
 
@@ -19,7 +20,7 @@ from specjax.train import parse
 from specjax.training.loop import train
 from tests import direct
 from tests.checkpoints import BASE, HEAD, VOCAB, draw, model_shapes, save, save_model
-from tests.support import exhaustive, run_rounds
+from tests.support import each_family, exhaustive, run_rounds
 from tests.test_families import as_glm
 from tests.test_variants import BLOCKS, EAGLES, MASK, ONE_LAYER, STEPS, check_chain, eagle3
 from tests.vision_checkpoints import IMAGE, IMAGES, PROMPT, SEEING, save_seeing, tensors_of
@@ -27,10 +28,7 @@ from tests.vision_checkpoints import IMAGE, IMAGES, PROMPT, SEEING, save_seeing,
 REFERENCE = np.load(Path(__file__).parent / "data" / "vision.npz")
 BOTH = ["qwen2.5-vl", "qwen3-vl"]
 SIZES = {"images": [IMAGES], "chunk_size": 16, "page_size": 8}  # chunks and pages end inside images
-
-
-def families(*in_ci, among=SEEING):
-    return pytest.mark.parametrize("name", [name if name in in_ci else exhaustive(name) for name in among])
+families = functools.partial(each_family, among=SEEING)
 
 
 def edit(folder, file, **changes):

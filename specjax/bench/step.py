@@ -172,7 +172,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
     results = [case.measure(ceilings, args.profile) for case in tqdm(cases, "Timing")]
 
     device = report.device_name()
-    print(f"{device}, {dtype}, random weights, {results[0]['kernels']}")
+    print(f"{device}, {dtype}, random weights with forced acceptance, {results[0]['kernels']}")
     print(f"{ceilings.bytes_per_second / 1e9:.0f} GB/s and {ceilings.flops_per_second / 1e12:.2f} TFLOP/s measured")
     table = [
         (r["name"], r["ms"], r["floor_ms"], r["ms"] / r["floor_ms"], r["bytes"] / 1e9, r["scratch_bytes"] / 2**20)

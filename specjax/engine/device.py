@@ -25,9 +25,11 @@ Job = tuple[Callable[..., Any], tuple[np.ndarray, ...]]
 
 # XLA would compile and time dozens of kernels for each large product, where cuBLAS's first choice is as fast. And it
 # counts a cache that is written in place twice, so that it would recompute values to save memory that is not short.
+# To merge two products of one input, it would join their weights in every step.
 _GPU_OPTIONS = {
     "xla_gpu_autotune_level": 0,
     "xla_gpu_enable_triton_gemm": False,
+    "xla_gpu_dot_merger_threshold_mb": 0,
     "xla_disable_hlo_passes": "rematerialization",
 }
 

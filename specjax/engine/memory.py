@@ -64,8 +64,10 @@ def pool(settings: Settings, pair: Pair, sketch: Pool, nodes: int, steps: int, c
     page_bytes, config, fraction = two - one, pair.target.config, settings.mem_fraction_static
     split_logits = settings.disable_logit_features and not settings.speculative_use_rejection_sampling
     logits = nodes * config.vocab_size // (settings.tp_size if split_logits else 1)
-    widest = max(4 * config.mlp_size, 10 * config.recurrence.channels if config.recurrence else 0)
-    scratch = 4 * (logits * 3 + chunk * widest // settings.tp_size) + 2**31
+    values = chunk * config.mlp_size * 4
+    if config.recurrence:  # a tile's float32 work, or what each node holds in each layer until the commit
+        values = max(values, config.recurrence.channels * max(chunk * 10, nodes * sum(config.recurrent) * 2))
+    scratch = 4 * (logits * 3 + values // settings.tp_size) + 2**31
     if config.mixture and settings.ep_size > settings.tp_size:  # a row for each choice of each rank's tokens
         rows = settings.dp_size * max(chunk, nodes) * config.mixture.per_token
         scratch += 4 * rows * (config.hidden_size + 2 * config.mixture.width)
