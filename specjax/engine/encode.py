@@ -1,5 +1,6 @@
 """Turns prompts and conversations into ids."""
 
+import re
 import uuid
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
@@ -9,6 +10,9 @@ from specjax.images import ImageReader
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerFast as Tokenizer
+
+# transformers 5.27 drops a null content from its message, so DeepSeek's templates would leave out its tool calls.
+_NULL_TEST = re.compile(r"message\['content'\](?= is (not )?none)")
 
 
 def encode(tokenizer: "Tokenizer", text: str, special_tokens: bool = True, limit: int | None = None) -> list[int]:
@@ -82,6 +86,8 @@ def _render(tokenizer: "Tokenizer", messages: Sequence[Mapping[str, Any]], templ
         raise RequestError("the model has no chat template: set chat_template, or send a plain prompt")
     options = {"add_generation_prompt": True, **template_options}
     try:
+        template = tokenizer.get_chat_template(options.get("chat_template"), options.get("tools"))
+        options["chat_template"] = _NULL_TEST.sub("message.get('content')", template)
         text = tokenizer.apply_chat_template([dict(message) for message in messages], tokenize=False, **options)
     except Exception as error:  # a template may raise anything, and does so to reject a conversation
         raise RequestError(f"the chat template failed: {error}") from error
