@@ -1,12 +1,13 @@
 """Whole steps through the Pallas kernels: run where they can be, and else lowered or compiled for their hardware."""
 
 import functools
+from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
 
-from kernels_pallas.backend import native_backend
+from kernels_pallas.backend import JAX_SUITS_GPU, native_backend
 from kernels_pallas.experts import uses_kernel
 from specjax import Engine, Shape, decode_step, prefill, start
 from specjax.bench.shapes import TARGETS, random_drafter, random_target
@@ -113,6 +114,16 @@ def test_a_whole_round_compiles_for_v6e_with_the_cache_in_place(monkeypatch):
     assert memory.alias_size_in_bytes > cache > 4 * memory.temp_size_in_bytes
 
 
+def test_a_hopper_card_takes_the_kernels_only_with_a_jax_that_lowers_them(monkeypatch):
+    card = SimpleNamespace(platform="gpu", compute_capability="9.0")
+    monkeypatch.setattr("kernels_pallas.backend.JAX_SUITS_GPU", True)
+    assert native_backend(card) == ("gpu", None)
+    monkeypatch.setattr("kernels_pallas.backend.JAX_SUITS_GPU", False)
+    backend, reason = native_backend(card)
+    assert backend == "reference" and f"not {jax.__version__}" in reason
+
+
+@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")
 def test_whole_steps_lower_for_a_gpu(monkeypatch):
     pair, state, batch, chunks = abstract_step("gpu", "dspark", monkeypatch)
     for traced in (prefill.trace(pair, state, chunks[0]), decode_step.trace(pair, state, batch, Shape(7, 8, 32))):

@@ -7,11 +7,12 @@ import jax
 import pytest
 
 from kernels_pallas.accept import choose, cutoffs, walk
+from kernels_pallas.backend import JAX_SUITS_GPU
 from kernels_pallas.experts import through_experts
 from kernels_pallas.linear import linear, project_qkv
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
 
-pytestmark = pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
+pytestmark = pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")
 
 
 def array(dtype, *shape):
