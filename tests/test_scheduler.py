@@ -298,6 +298,14 @@ def test_hazard_20_pages_beside_a_nan_are_not_cached():
     assert (spoilt.finish_reason["status_code"], sound.cached, sound.output[0]) == (500, 0, next_token(sound.prompt))
 
 
+def test_a_round_is_counted_before_its_replies_go_out():
+    core, request, seen = make_core(tokens=200), make_request([1] * 33, 25), []
+    request.on_reply = lambda part: seen.append((part["meta_info"], core.meter.stats()))
+    finish(core, request)
+    meta, stats = seen[-1]
+    assert (stats.verify_passes, stats.used_pages) == (meta["spec_verify_ct"], 0)
+
+
 def test_the_counters_add_up_to_the_replies(caplog):
     core, parts = make_core(tokens=200), []
     requests = [make_request([i + 1] * 33, 25, start, parts) for i, start in enumerate((None, -1, None))]

@@ -122,7 +122,7 @@ class Core:
         for row, tile in flight.scored.items():
             self._score(tile, *(part[row, : len(tile.tokens)] for part in scores))
 
-        kept, verified = [], 0
+        kept, verified, replies = [], 0, []
         for row, seat in flight.rows.items():
             seat.flights, seat.ahead = seat.flights - 1, seat.ahead - run
             request, (count, accepted, nodes, *tokens) = seat.request, runs[row]
@@ -134,7 +134,8 @@ class Core:
                 passed = program is not None and seat.proven  # a steered request's first token is drawn in a round
                 drafts = program.shape.nodes - 1 if program and passed and self._speculative else None
                 logprobs = tuple(part[row] for part in scores) if request.logprobs else ()
-                new = self._commit(seat, tokens[:count], drafts, accepted, logprobs)
+                new = self._commit(seat, tokens[:count], drafts, logprobs)
+                replies.append((request, new, accepted))
                 if passed and new:
                     kept.append(new - 1)
                     verified += nodes - 1
@@ -145,8 +146,11 @@ class Core:
             self.seconds += seconds
             self.tuner.observe(program, len(kept), sum(kept), seconds)
             self.meter.round(program.shape, kept, verified, seconds)
+        # Last, so that a caller with its reply finds the round counted and its pages free.
+        for request, new, accepted in replies:
+            request.reply(new, accepted)
 
-    def _commit(self, seat: Seat, run: list[int], drafts: int | None, accepted: int, logprobs: tuple) -> int:
+    def _commit(self, seat: Seat, run: list[int], drafts: int | None, logprobs: tuple) -> int:
         """Gives a run to its request. Returns how many tokens it took."""
         request, scheduler = seat.request, self.ranks.schedulers[seat.rank]
         if request.grammar and request.grammar.error:
@@ -160,9 +164,8 @@ class Core:
         else:
             scheduler.cache.forget(seat.chain)
             request.finish_reason = request.finish_reason or failed(_NAN)
-        if request.finish_reason:  # before it replies, so that its caller finds the pages free
+        if request.finish_reason:
             scheduler.remove(request)
-        request.reply(new, accepted)
         return new
 
     def _score(self, tile: Tile, values: np.ndarray, top_ids: np.ndarray) -> None:
