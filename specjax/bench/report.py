@@ -46,10 +46,9 @@ def spare_input(source: Path | None, *outputs: Path | None) -> None:
         raise ConfigError(f"the results would overwrite {source}")
 
 
-def write_json(path: Path | None, value: Any) -> None:
+def write_json(path: Path | None, results: dict[str, Any]) -> None:
     if path:
-        value = {"version": VERSION} | value if isinstance(value, dict) else value
-        path.write_text(json.dumps(value, indent=2) + "\n")
+        path.write_text(json.dumps({"version": VERSION} | results, indent=2) + "\n")
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[Any]]) -> None:
