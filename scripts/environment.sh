@@ -46,6 +46,16 @@ find_python() {
     fail "found no Python 3.11 or newer with venv: install one (on Debian or Ubuntu, python3-venv), or install uv"
 }
 
+pip_install() {
+    if have_uv; then uv pip install --python "$python" "$@"; else "$python" -m pip install "$@"; fi
+}
+
+# Some package indexes have no libtpu at all. Any other failure, such as a bad pin, is an error.
+add_libtpu() {
+    pip_install --constraint constraints.txt --editable ".[tpu-compile]" && return
+    ! pip_install --dry-run --no-deps libtpu &>/dev/null && touch "$folder/no-libtpu"
+}
+
 environment() {
     local folder=$root/.cache/env-$1 package=".${2:+[$2]}" base wanted
     python=$folder/bin/python
@@ -62,18 +72,21 @@ environment() {
         echo "Installing specjax into $folder with $base" >&2
         # The stamp is written last and removed first, so an interrupted install is redone from nothing.
         rm -f "$folder/installed" && rm -rf "$folder" && cd "$root" || exit
-        if have_uv; then
-            uv venv --quiet --python "$base" "$folder" &&
-                uv pip install --python "$python" --constraint constraints.txt --editable "$package"
-        else
-            "$base" -m venv "$folder" && "$python" -m pip install --constraint constraints.txt --editable "$package"
-        fi >&2 || fail "the install failed; the lines above say why"
+        {
+            if have_uv; then uv venv --quiet --python "$base" "$folder"; else "$base" -m venv "$folder"; fi &&
+                pip_install --constraint constraints.txt --editable "$package" &&
+                if [[ $1 == test ]]; then add_libtpu; fi
+        } >&2 || fail "the install failed; the lines above say why"
         echo "$wanted" >"$folder/installed"
     ) 9>"$folder.lock"
 }
 
 # The environment of the tests and of the code checks. libtpu is in it only to compile for TPUs.
 test_environment() {
-    environment test dev,tpu-compile
+    environment test dev
+    if [[ -e $root/.cache/env-test/no-libtpu ]]; then
+        echo "warning: the package index gave no libtpu, so the tests that compile for TPUs are SKIPPED." \
+            "Delete .cache/env-test to try again." >&2
+    fi
     export JAX_PLATFORMS=${JAX_PLATFORMS:-cpu}
 }

@@ -8,6 +8,8 @@ assert "tree_attention" in mosaic_kernels(compiled)
 import importlib.util
 import math
 import os
+import sys
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -20,6 +22,8 @@ from specjax.compile.topology import devices as tpu_devices
 
 def need_libtpu():
     if importlib.util.find_spec("libtpu") is None:
+        if Path(sys.prefix, "no-libtpu").exists():  # written by scripts/environment.sh
+            pytest.skip("the package index gave no libtpu, so nothing is compiled for a TPU")
         stop = pytest.fail if os.environ.get("CI") else pytest.skip
         stop("libtpu is not installed: install the `tpu` extra to compile for a TPU")
 
