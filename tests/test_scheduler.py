@@ -5,6 +5,7 @@ Nothing is compiled.
 
 import dataclasses
 import logging
+import queue
 import random
 import threading
 import types
@@ -304,6 +305,19 @@ def test_a_round_is_counted_before_its_replies_go_out():
     finish(core, request)
     meta, stats = seen[-1]
     assert (stats.verify_passes, stats.used_pages) == (meta["spec_verify_ct"], 0)
+
+
+def test_a_failure_after_a_requests_last_round_loses_none_of_its_tokens():
+    core, request, parts = make_core(tokens=200), make_request([1] * 33, 25), queue.SimpleQueue()
+    core.meter.round = lambda *_: request.finish_reason and 1 / 0
+    worker = Worker(core, Settings(model_path="none"))
+    worker.add([request], lambda _, part: parts.put(part), False)
+    reply = parts.get(timeout=60)
+    while not reply["meta_info"]["finish_reason"]:
+        extend(reply, parts.get(timeout=60))
+    worker.close()
+    assert "ZeroDivisionError" in worker.failure
+    assert (len(reply["output_ids"]), reply["meta_info"]["finish_reason"]["type"]) == (25, "length")
 
 
 def test_the_counters_add_up_to_the_replies(caplog):

@@ -24,7 +24,8 @@ def stream(tokenizer, prompt, tokens, run, stops=()):
     text = TextStream(tokenizer.decode, prompt, stops, keep_stop=False)
     request = Request("", prompt, SamplingParams(), len(prompt) + len(tokens), 0, text=text, on_reply=parts.append)
     while not request.finish_reason:
-        request.reply(request.take(tokens[len(request.output) :][:run]))
+        request.take(tokens[len(request.output) :][:run])
+        request.reply()
     return [part["text"] for part in parts], request
 
 

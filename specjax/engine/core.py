@@ -135,7 +135,7 @@ class Core:
                 drafts = program.shape.nodes - 1 if program and passed and self._speculative else None
                 logprobs = tuple(part[row] for part in scores) if request.logprobs else ()
                 new = self._commit(seat, tokens[:count], drafts, logprobs)
-                replies.append((request, new, accepted))
+                replies.append((request, accepted))
                 if passed and new:
                     kept.append(new - 1)
                     verified += nodes - 1
@@ -147,8 +147,8 @@ class Core:
             self.tuner.observe(program, len(kept), sum(kept), seconds)
             self.meter.round(program.shape, kept, verified, seconds)
         # Last, so that a caller with its reply finds the round counted and its pages free.
-        for request, new, accepted in replies:
-            request.reply(new, accepted)
+        for request, accepted in replies:
+            request.reply(accepted)
 
     def _commit(self, seat: Seat, run: list[int], drafts: int | None, logprobs: tuple) -> int:
         """Gives a run to its request. Returns how many tokens it took."""

@@ -42,6 +42,7 @@ class Request:
     proposed: int = 0
     cached: int | None = None  # prompt tokens that the prefix cache spared it, known once it has a seat
     arrived: float = field(default_factory=time.perf_counter)
+    _sent: int = 0  # tokens that have gone out
     _ended: bool = False  # its last part has gone out
 
     def __post_init__(self) -> None:
@@ -92,9 +93,9 @@ class Request:
         return new
 
     def end(self, reason: dict[str, Any]) -> None:
-        """Ends the request without a further token."""
+        """Ends the request without a further token. Those that it has taken still go out."""
         self.finish_reason = self.finish_reason or reason
-        self.reply(0)
+        self.reply()
 
     def _append(self, token: int) -> dict[str, Any] | None:
         self.output.append(token)
@@ -107,18 +108,19 @@ class Request:
             self.grammar.advance(token)
         return {"type": "length", "length": len(self.output)} if self.length >= self.limit else None
 
-    def reply(self, new: int, accepted: int = 0) -> None:
-        """Sends a part with the `new` latest tokens, of which the first `accepted` were drafts."""
+    def reply(self, accepted: int = 0) -> None:
+        """Sends a part with the tokens taken since the last, of which the first `accepted` were drafts."""
         if self._ended:
             return
-        self._ended = bool(self.finish_reason)
+        self._ended, new = bool(self.finish_reason), self.output[self._sent :]
+        self._sent += len(new)
         meta: dict[str, Any] = {
             "id": self.id,
             "finish_reason": self.finish_reason,
             "prompt_tokens": len(self.prompt),
             "completion_tokens": len(self.output),
             "cached_tokens": self.cached or 0,
-            "spec_accepted_drafts": min(accepted, new),
+            "spec_accepted_drafts": min(accepted, len(new)),
         }
         if self.logprobs:
             meta |= self.logprobs.take()
@@ -138,7 +140,7 @@ class Request:
         on_reply = self.on_reply
         if self._ended:  # the callback refers to the request, which should not wait for the cycle collector
             self.on_reply = lambda reply: None
-        on_reply(Reply(text=text, output_ids=self.output[len(self.output) - new :], meta_info=meta))
+        on_reply(Reply(text=text, output_ids=new, meta_info=meta))
 
 
 def aborted(message: str) -> dict[str, Any]:
