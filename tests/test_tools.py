@@ -3,6 +3,8 @@
 import copy
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import jax
@@ -117,6 +119,17 @@ def test_the_suites_in_configs_are_valid_and_a_bad_one_is_named(tmp_path):
         (tmp_path / "suite.yaml").write_text(text)
         with pytest.raises(ConfigError, match=message):
             read_suite(tmp_path / "suite.yaml")
+
+
+@pytest.mark.exhaustive
+def test_the_server_benchmark_times_both_sides_and_sizes_the_cache(tmp_path):
+    flags = "serve --shape tiny --drafter none --concurrency 2 --max-new-tokens 8 --json"
+    subprocess.run([sys.executable, "-m", "specjax.bench", *flags.split(), tmp_path / "out.json"], check=True)
+    result = json.loads((tmp_path / "out.json").read_text())
+    (row,) = result["tokens_per_second"]
+    assert row["concurrency"] == 2 and row["engine"] > 0 and row["http"] > 0
+    token = 6 * 2 * 2 * 32 * 4  # layers, keys and values, heads, their size, float32
+    assert result["cache_bytes"] == result["settings"]["max_total_tokens"] * token
 
 
 @pytest.mark.slow

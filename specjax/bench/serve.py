@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import dataclasses
 import functools
 import http.client
 import json
 import os
 import re
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -21,10 +23,12 @@ import tokenizers
 
 from specjax.bench import report
 from specjax.bench.shapes import DRAFTERS, TARGETS, draft_config
+from specjax.engine import memory
 from specjax.engine.engine import Engine
 from specjax.errors import EngineError
 
 _PROMPT = list(range(100, 164))
+_TURNS = 3
 
 
 def _write_models(folder: Path, shape: str, drafter: str) -> dict[str, Any]:
@@ -59,9 +63,9 @@ def _server(settings: dict[str, Any]) -> Iterator[tuple[str, float, float]]:
             server.kill()
 
 
-def _stream(url: str, tokens: int) -> int:
+def _stream(url: str, tokens: int, seed: int) -> int:
     body = {"prompt": _PROMPT, "max_tokens": tokens, "temperature": 1, "ignore_eos": True, "stream": True}
-    data = json.dumps(body | {"stream_options": {"include_usage": True}}).encode()
+    data = json.dumps(body | {"seed": seed, "stream_options": {"include_usage": True}}).encode()
     # Not urllib, whose opener spends tens of milliseconds on loading certificates.
     with contextlib.closing(http.client.HTTPConnection(url.removeprefix("http://"))) as connection:
         connection.request("POST", "/v1/completions", data)
@@ -73,10 +77,20 @@ def _stream(url: str, tokens: int) -> int:
     return last["usage"]["completion_tokens"]
 
 
-def _speed(run: Callable[[int], int], tokens: int) -> float:
-    run(16)
-    start = time.perf_counter()
-    return run(tokens) / (time.perf_counter() - start)
+def _speed(run: Callable[[int, range], int], requests: int, tokens: int) -> float:
+    """Random drafts are accepted by chance at temperature 1. Fixed seeds give both sides the same luck."""
+    run(16, range(requests))
+    speeds = []
+    for turn in range(1, _TURNS + 1):
+        start = time.perf_counter()
+        speeds.append(run(tokens, range(turn * requests, (turn + 1) * requests)) / (time.perf_counter() - start))
+    return statistics.median(speeds)
+
+
+def _cache_bytes(engine: Engine) -> int:
+    pool = engine._plan.pool
+    doubled = dataclasses.replace(pool, pages=2 * pool.pages)
+    return memory.state_bytes(engine.pair, doubled) - memory.state_bytes(engine.pair, pool)
 
 
 def main(prog: str, description: str, argv: list[str]) -> None:
@@ -97,24 +111,27 @@ def main(prog: str, description: str, argv: list[str]) -> None:
         with _server(settings) as (url, warm, warm_weights):
             print(f"Ready in {warm:.1f} s with a warm cache, {warm_weights} s of them for the weights", flush=True)
 
-            def stream(requests: int, tokens: int) -> int:
-                return sum(clients.map(_stream, [url] * requests, [tokens] * requests))
+            def stream(tokens: int, seeds: range) -> int:
+                return sum(clients.map(functools.partial(_stream, url, tokens), seeds))
 
-            streamed = [_speed(functools.partial(stream, c), args.max_new_tokens) for c in args.concurrency]
+            streamed = [_speed(stream, c, args.max_new_tokens) for c in args.concurrency]
         jax.config.update("jax_compilation_cache_dir", f"{folder}/cache")
         with Engine(**settings) as engine:
 
-            def generate(requests: int, tokens: int) -> int:
-                replies = engine.generate([_PROMPT] * requests, {"max_new_tokens": tokens, "ignore_eos": True})
+            def generate(tokens: int, seeds: range) -> int:
+                params = {"max_new_tokens": tokens, "temperature": 1, "ignore_eos": True}
+                replies = engine.generate([_PROMPT] * len(seeds), [params | {"sampling_seed": seed} for seed in seeds])
                 return sum(len(reply["output_ids"]) for reply in replies)
 
-            direct = [_speed(functools.partial(generate, c), args.max_new_tokens) for c in args.concurrency]
-            info = engine.info()
+            direct = [_speed(generate, c, args.max_new_tokens) for c in args.concurrency]
+            info, weights, cache = engine.info(), memory.weight_bytes(engine.pair), _cache_bytes(engine)
 
     rows = [(c, a, b, b / a) for c, a, b in zip(args.concurrency, direct, streamed, strict=True)]
-    print(f"{report.device_name()}, random weights, {info['max_total_tokens']} tokens of KV cache")
+    print(f"{report.device_name()}, {weights / 1e9:.2f} GB of random weights")
+    print(f"{cache / 1e9:.2f} GB of KV cache, for {info['max_total_tokens']} tokens")
     report.print_table(("requests", "engine tokens/s", "HTTP tokens/s", "share"), rows)
     speeds = [dict(zip(("concurrency", "engine", "http"), row, strict=False)) for row in rows]
     results = {"device": report.device_name(), "cold_seconds": cold, "warm_seconds": warm, "settings": info}
     results |= {"cold_weights_seconds": cold_weights, "warm_weights_seconds": warm_weights}
+    results |= {"weight_bytes": weights, "cache_bytes": cache}
     report.write_json(args.json, results | {"tokens_per_second": speeds})
