@@ -1,11 +1,14 @@
 """Whole steps through the Pallas kernels: run where they can be, and else lowered or compiled for their hardware."""
 
 import functools
+import json
+import shutil
 from types import SimpleNamespace
 
 import jax
 import numpy as np
 import pytest
+from safetensors.flax import load_file, save_file
 
 from kernels_pallas.backend import JAX_SUITS_GPU, native_backend
 from kernels_pallas.experts import uses_kernel
@@ -29,6 +32,35 @@ NAMES = ["qwen3-moe", "glm4-moe", "deepseek-v3", "gpt-oss", "qwen3-next", "qwen3
 TREE = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}
 
 
+def with_heads_of_128(source, folder):
+    """The same Qwen3 model, with each head's 32 values at every fourth place, where RoPE has their frequencies."""
+    shutil.copytree(source, folder)
+    weights = load_file(folder / "model.safetensors")
+    for name, weight in weights.items():
+        if ".self_attn." in name:
+            axis = int("o_proj" in name)
+            # The zeros double what each head norm gives and halve the softmax's scale, which leaves a factor of 2.
+            weight = weight / 2 if "k_norm" in name else weight
+            gaps = [(0, 3, 3) if i == axis else (0, 0, 0) for i in range(weight.ndim)]
+            weights[name] = jax.lax.pad(weight, weight.dtype.type(0), gaps)
+    save_file(weights, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(expected(source, "config.json") | {"head_dim": 128}))
+    return str(folder)
+
+
+def check_near_ties(target, draft, options):
+    options = options | {"kernels": "pallas", "dtype": "bfloat16", "chunked_prefill_size": 64}
+    settings = Settings(model_path=target, speculative_draft_model_path=draft, **options)
+    prompts = [Prompt([{"role": "user", "content": c["question"]}], "", "") for c in expected(target)["cases"]]
+    result = check(settings, prompts, max_new_tokens=96)
+    parted = [request for request in result["requests"] if request["kind"] != "same"]
+    print(len(result["requests"]), "requests, of which these differ:", parted, result["tokens_a_pass"])
+    assert result["settings"]["kernel_path"].startswith("Pallas")
+    assert result["lossless"], parted
+    assert len(parted) <= 2, "ties are rare, so more suggest a small fault"
+    assert result["tokens_a_pass"] > 2
+
+
 @pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
 @pytest.mark.parametrize(
     "target, draft, options",
@@ -41,16 +73,15 @@ TREE = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_nu
     ids=["eagle3-tree", "dspark-tree", "dflash-rejection", "standalone-tree"],
 )
 def test_bfloat16_decoding_differs_from_plain_only_at_near_ties(target, draft, options):
-    options = options | {"kernels": "pallas", "dtype": "bfloat16", "chunked_prefill_size": 64}
-    settings = Settings(model_path=target, speculative_draft_model_path=draft, **options)
-    prompts = [Prompt([{"role": "user", "content": c["question"]}], "", "") for c in expected(target)["cases"]]
-    result = check(settings, prompts, max_new_tokens=96)
-    kinds = [request["kind"] for request in result["requests"]]
-    print({kind: kinds.count(kind) for kind in set(kinds)}, result["tokens_a_pass"])
-    assert result["settings"]["kernel_path"].startswith("Pallas")
-    assert result["lossless"], result["requests"]
-    assert kinds.count("same") > len(kinds) / 2
-    assert result["tokens_a_pass"] > 2
+    check_near_ties(target, draft, options)
+
+
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+def test_the_fused_products_differ_from_plain_only_at_near_ties(tmp_path):
+    """`project_qkv` takes only heads of 128, and like `linear` at most 64 rows: so one request at a time."""
+    target = with_heads_of_128(QWEN, tmp_path / "target")
+    draft = with_heads_of_128(draft_path("dspark-deepspec"), tmp_path / "draft")
+    check_near_ties(target, draft, {"speculative_eagle_topk": 8, "max_running_requests": 1})
 
 
 @pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
