@@ -30,7 +30,8 @@ def test_logits_match_transformers(name, tmp_path):
     target = specjax.load(save_model(tmp_path, shards=3, **FAMILIES[name]), dtype="float32").target
     text = np.array(PROMPT + REFERENCE[f"{name}/ids"][:-1].tolist())
     logits = target.logits(target.read(text).streams[-1])
-    np.testing.assert_allclose(logits[::4], REFERENCE[f"{name}/logits"], atol=1e-4)
+    # Logits reach 10. A recurrent model's worst row is off by 6e-5 or 1.3e-4, by the order of the compiled sums.
+    np.testing.assert_allclose(logits[::4], REFERENCE[f"{name}/logits"], atol=2e-4)
 
 
 @pytest.mark.parametrize("folder", [LLAMA, QWEN])
