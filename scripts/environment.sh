@@ -50,10 +50,14 @@ pip_install() {
     if have_uv; then uv pip install --python "$python" "$@"; else "$python" -m pip install "$@"; fi
 }
 
-# Some package indexes have no libtpu at all. Any other failure, such as a bad pin, is an error.
+index_has() {
+    pip_install --dry-run --no-deps --no-cache-dir --force-reinstall "$1" &>/dev/null
+}
+
+# Some package indexes have no libtpu at all. A bad pin is still an error, and so is an index that gives nothing.
 add_libtpu() {
     pip_install --constraint constraints.txt --editable ".[tpu-compile]" && return
-    ! pip_install --dry-run --no-deps libtpu &>/dev/null && touch "$folder/no-libtpu"
+    ! index_has libtpu && index_has tqdm && touch "$folder/no-libtpu"
 }
 
 environment() {
