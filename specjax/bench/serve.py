@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import dataclasses
 import functools
 import http.client
 import json
@@ -87,12 +86,6 @@ def _speed(run: Callable[[int, range], int], requests: int, tokens: int) -> floa
     return statistics.median(speeds)
 
 
-def _cache_bytes(engine: Engine) -> int:
-    pool = engine._plan.pool
-    doubled = dataclasses.replace(pool, pages=2 * pool.pages)
-    return memory.state_bytes(engine.pair, doubled) - memory.state_bytes(engine.pair, pool)
-
-
 def main(prog: str, description: str, argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog, description=description, allow_abbrev=False)
     parser.add_argument("--shape", default="qwen3-8b", choices=TARGETS)
@@ -124,7 +117,8 @@ def main(prog: str, description: str, argv: list[str]) -> None:
                 return sum(len(reply["output_ids"]) for reply in replies)
 
             direct = [_speed(generate, c, args.max_new_tokens) for c in args.concurrency]
-            info, weights, cache = engine.info(), memory.weight_bytes(engine.pair), _cache_bytes(engine)
+            info, weights = engine.info(), memory.weight_bytes(engine.pair)
+            cache = memory.cache_bytes(engine.pair, engine._plan.pool)
 
     rows = [(c, a, b, b / a) for c, a, b in zip(args.concurrency, direct, streamed, strict=True)]
     print(f"{report.device_name()}, {weights / 1e9:.2f} GB of random weights")

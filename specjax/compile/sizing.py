@@ -44,8 +44,7 @@ def size(settings: Settings, name: str, context: int) -> dict[str, Any]:
             compiled = dict(zip(lowered, pool.map(_compile, lowered.values()), strict=True))
         rows = [_describe(key, program, pair, plan, context) for key, program in compiled.items()]
         state = memory.state_bytes(pair, plan.pool)
-        twice = dataclasses.replace(plan.pool, pages=2 * plan.pool.pages, window_pages=2 * plan.pool.window_pages)
-        page = -(-(memory.state_bytes(pair, twice) - state) // plan.pool.pages)
+        page = -(-memory.cache_bytes(pair, plan.pool) // plan.pool.pages)
         spare = free.total - free.used - state - max(row["scratch_bytes"] for row in rows)
         return {
             "topology": name,

@@ -45,6 +45,12 @@ def state_bytes(pair: Pair, pool: Pool) -> int:
     return sum(x.size * x.dtype.itemsize // math.prod(map(size, filter(None, spec))) for x, spec in arrays)
 
 
+def cache_bytes(pair: Pair, pool: Pool) -> int:
+    """The part of `state_bytes` that the pages take."""
+    twice = dataclasses.replace(pool, pages=2 * pool.pages, window_pages=2 * pool.window_pages)
+    return state_bytes(pair, twice) - state_bytes(pair, pool)
+
+
 def measure(pair: Pair) -> Free:
     """Of the fullest device that this host has in the mesh."""
     mesh = jax.sharding.get_mesh()
