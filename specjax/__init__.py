@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from specjax.models.family import Family
     from specjax.models.registry import register_family
     from specjax.sampling.params import SamplingParams
+    from specjax.step.forward import forward
     from specjax.step.inputs import start
     from specjax.step.steps import decode_step, draft, prefill, verify
     from specjax.weights.sharding import make_mesh
@@ -34,6 +35,7 @@ __all__ = [
     "Tree",
     "decode_step",
     "draft",
+    "forward",
     "load",
     "make_mesh",
     "prefill",
@@ -52,6 +54,7 @@ _MODULES = (
     "models.registry",
     "step.steps",
     "step.inputs",
+    "step.forward",
     "loading",
     "engine.engine",
 )

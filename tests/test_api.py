@@ -49,7 +49,7 @@ MEMBERS = {
     Checkpoint: "rename cut map_values allow",
     Candidates: "tokens logprobs logits",
     CacheConfig: "slots context_length pages page_size",
-    Pair: "drafter",
+    Pair: "target drafter",
     State: "history lengths live draft",
     Round: "tokens counts accepted verified path",
     Request: "id prompt",

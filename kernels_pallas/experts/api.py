@@ -51,13 +51,17 @@ def through_experts(
     biases: Sequence[Float[Array, "E outputs"]] | None,
     activate: Callable[..., Array],
     backend: Backend,
+    differentiable: bool = False,
 ) -> Float[Array, "T K hidden"]:
     """An expert is two products. The first gives a gate and then as many values, which `activate` joins.
     If it has only as many outputs as the second has inputs, there is no gate, and `activate` takes the values alone.
 
     A token's choices in [0, E) are distinct. One outside is another device's, and gives zeros.
     Each of the two weights is an array [E, inputs, outputs], or a `Quantised` stack of E matrices.
+    With `differentiable`, XLA runs it on any backend, in a form that has a gradient.
     """
+    if differentiable:
+        return reference.through_experts(x, choices, weights, biases, activate, ragged=False, every_tile=True)
     _, down = weights
     if isinstance(down, Quantised) or isinstance(weights[0], Quantised):
         if backend == "reference" or unsupported(backend, weights, x.dtype):

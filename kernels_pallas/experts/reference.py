@@ -21,6 +21,7 @@ def through_experts(
     biases: Sequence[Float[Array, "E outputs"]] | None,
     activate: Callable[..., Array],
     ragged: bool,
+    every_tile: bool = False,
 ) -> Float[Array, "T K hidden"]:
     tokens, per_token = choices.shape
     experts = len(jax.tree.leaves(weights)[0])
@@ -57,6 +58,8 @@ def through_experts(
     rows = x.take(tiles.choices // per_token, 0, mode="clip").reshape(-1, step, tile, x.shape[1])
     if count == step:
         rows = some_tiles(0, rows)
+    elif every_tile:  # a loop of unknown length has no gradient
+        rows = lax.map(jax.checkpoint(lambda both: mlp(*both)), (rows, owners))
     else:
         tiles_in_use = tiles.ends[-1]
         rows = lax.fori_loop(0, cdiv(tiles_in_use, step), some_tiles, rows)

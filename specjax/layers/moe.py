@@ -84,6 +84,7 @@ class RoutedExperts(nnx.Module):
     def __init__(self, weights: Weights, name: str, config: MoEConfig, *, hidden: int):
         self.config = config
         self.backend = weights.backend
+        self.differentiable = False
         self.shards = weights.shards
         self.groups = weights.expert_groups
         self.pieces = weights.expert_pieces
@@ -147,6 +148,7 @@ class RoutedExperts(nnx.Module):
             biases=tuple(bias[...] for bias in self.biases) or None,
             activate=self._activate,
             backend=self.backend,
+            differentiable=self.differentiable,
         )
         return (results * shares[..., None]).sum(1).astype(x.dtype)
 

@@ -139,7 +139,7 @@ class SparseMLA(MLA):
         pending: KV | None,
     ) -> Choice:
         """Runs the indexer. The arguments are as in `Mixer.__call__`, with the indexer's state and pending keys."""
-        indexed = self._index(x, norm, batch)
+        indexed = lax.stop_gradient(self._index(x, norm, batch))  # a choice has none
         if not batch.parts:
             return self._choose(indexed, batch, state=state, layer=jnp.asarray(layer), pending=pending)
         parts = []
