@@ -1,1 +1,1 @@
-"""`python -m specjax.compile`: compiles the engine's steps for a TPU that is not there, and sizes them."""
+"""`python -m specjax.compile`: lowers or compiles the engine's steps for a TPU that is not there, and sizes them."""

@@ -1,4 +1,4 @@
-"""Builds the engine's own programs from shapes alone, and compiles them for a topology."""
+"""Builds the engine's own programs from shapes alone, and lowers or compiles them for a topology."""
 
 import dataclasses
 from collections import Counter
@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding
 
 from specjax import loading
 from specjax.bench import floor
-from specjax.compile import hlo, topology
+from specjax.compile import costs, hlo, topology
 from specjax.config.settings import Settings
 from specjax.engine.runner import memory, spmd, traces
 from specjax.engine.runner.encoder_cache import encoder_key
@@ -34,45 +34,73 @@ class _SizedStep(NamedTuple):
     work: floor.Work
 
 
-def size(settings: Settings, name: str, context: int) -> dict[str, Any]:
-    """Compiles the largest prefill, mixed pass and image, and the largest rounds of one request and a full batch."""
-    devices = topology.devices(name)
-    mesh = make_mesh(dp=settings.dp_size, cp=settings.cp_size, tp=settings.tp_size, devices=devices)
-    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
-    settings = dataclasses.replace(settings, load_format="dummy", dtype=dtype)
+class TracedSteps(NamedTuple):
+    pair: Pair
+    plan: Plan
+    steps: list[_SizedStep]
+    programs: dict[Key, Any]  # as traced
+
+
+def size(settings: Settings, name: str, context: int, *, lower_only: bool = False) -> dict[str, Any]:
+    """Compiles the largest prefill, mixed pass and image, and the largest rounds of one request and a full batch.
+
+    With `lower_only`, or without libtpu, it lowers them, and takes the planner's allowance for their scratch memory.
+    """
+    compiles = topology.has_compiler() and not lower_only
+    sizes = {"dp": settings.dp_size, "cp": settings.cp_size, "tp": settings.tp_size}
+    mesh = make_mesh(**sizes, devices=topology.devices(name)) if compiles else topology.abstract_mesh(name, **sizes)
     with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-        pair = abstract_pair(settings, mesh, chip=devices[0])
-        free = memory.Free(topology.memory(name), memory.weight_bytes(pair))
-        if free.used >= free.total:
-            sizes = "tp_size or ep_size" if pair.target.config.parts(MoEConfig) else "tp_size"
-            raise ConfigError(
-                f"the weights take {free.used / GIB:.1f} GiB on each device, which has {free.total / GIB:.1f}: "
-                f"raise {sizes}, or choose a larger chip" + ("" if weight_format(pair.target) else " or a quantization")
-            )
-        plan = make_plan(settings, pair, devices[0], free)
-        context = min(context, plan.pool.context_length)
-        steps = _largest_steps(pair, plan, context)
-        lowered = _lower(pair, plan, mesh, {key for step in steps for key in step.keys})
-        pool = ThreadPoolExecutor(traces.cores())  # not in a `with`, which would have Ctrl-C wait for the compiler
-        compiled = dict(zip(lowered, pool.map(_compile, lowered.values()), strict=True))
-        rows = [_describe(step, [compiled[key] for key in step.keys]) for step in steps]
+        pair, plan, steps, traced = trace_steps(settings, mesh, topology.memory(name), context)
+        lowered = {key: program.lower(lowering_platforms=("tpu",)) for key, program in traced.items()}
+        rows = [_describe(step, [traced[key] for key in step.keys]) for step in steps]
+        if compiles:
+            pool = ThreadPoolExecutor(traces.cores())  # not in a `with`, which would have Ctrl-C wait for the compiler
+            compiled = dict(zip(lowered, pool.map(_compile, lowered.values()), strict=True))
+            for row, step in zip(rows, steps, strict=True):
+                row |= _describe_compiled([compiled[key] for key in step.keys])
+            scratch = max(row["scratch_bytes"] for row in rows)
+        else:
+            nodes = max(program.budget for program in (*plan.decodes, *plan.predicting))
+            largest = memory.StepSizes(nodes=nodes, depth=0, chunk=plan.chunk)
+            scratch = memory.scratch_bytes(settings, pair, plan.pool, largest)
+        weights = memory.weight_bytes(pair)
         state = memory.state_bytes(pair, plan.pool)
         page = cdiv(memory.cache_bytes(pair, plan.pool), plan.pool.pages)
-        spare = free.total - free.used - state - max(row["scratch_bytes"] for row in rows)
+        spare = topology.memory(name) - weights - state - scratch
         return {
             "topology": name,
-            "devices": len(devices),
+            "compiled": compiles,
+            "devices": topology.device_count(name),
             "mesh": dict(mesh.shape),
             "kernels": plan.kernels,
-            "memory_bytes": free.total,
-            "weight_bytes": free.used,
-            "weight_format": weight_format(pair.target) or dtype,
+            "memory_bytes": topology.memory(name),
+            "weight_bytes": weights,
+            "weight_format": weight_format(pair.target) or pair.target.stack.dtype.name,
             "state_bytes": state,
+            "scratch_bytes": scratch,
             "kv_tokens": plan.pool.pages * plan.pool.page_size,
             "kv_tokens_that_fit": (plan.pool.pages + spare // page) * plan.pool.page_size,
-            "roofline_context": context,
+            "roofline_context": min(context, plan.pool.context_length),
             "programs": rows,
         }
+
+
+def trace_steps(settings: Settings, mesh: Any, device_bytes: int, context: int) -> TracedSteps:
+    """`mesh` is of TPUs, with or without devices, and must be in context."""
+    chip = mesh.abstract_mesh.abstract_device
+    dtype = "bfloat16" if settings.dtype == "auto" else settings.dtype
+    settings = dataclasses.replace(settings, load_format="dummy", dtype=dtype)
+    pair = abstract_pair(settings, mesh, chip=chip)
+    free = memory.Free(device_bytes, memory.weight_bytes(pair))
+    if free.used >= free.total:
+        sizes = "tp_size or ep_size" if pair.target.config.parts(MoEConfig) else "tp_size"
+        raise ConfigError(
+            f"the weights take {free.used / GIB:.1f} GiB on each device, which has {free.total / GIB:.1f}: "
+            f"raise {sizes}, or choose a larger chip" + ("" if weight_format(pair.target) else " or a quantization")
+        )
+    plan = make_plan(settings, pair, chip, free)
+    steps = _largest_steps(pair, plan, min(context, plan.pool.context_length))
+    return TracedSteps(pair, plan, steps, _trace(pair, plan, mesh, {key for step in steps for key in step.keys}))
 
 
 def abstract_pair(settings: Settings, mesh: Mesh | AbstractMesh, *, chip: jax.Device | None) -> Pair:
@@ -113,13 +141,13 @@ def _largest_steps(pair: Pair, plan: Plan, context: int) -> list[_SizedStep]:
     return steps
 
 
-def _lower(pair: Pair, plan: Plan, mesh: Mesh, keys: set[Key]) -> dict[Key, Any]:
+def _trace(pair: Pair, plan: Plan, mesh: Mesh, keys: set[Key]) -> dict[Key, Any]:
     weights = jax.tree.leaves(pair)
     state = spmd.abstract_state(pair, plan.pool)
     leaves = spmd.initial_state(pair, plan.pool, mesh).eval_shape(weights)
     sketches = (traces.sketch(pair), state)
     every = jobs(plan, sketches)
-    return {key: spmd.program(every[key][0], sketches, mesh).lower(weights, leaves, *every[key][1]) for key in keys}
+    return {key: spmd.program(every[key][0], sketches, mesh).trace(weights, leaves, *every[key][1]) for key in keys}
 
 
 def _compile(lowered: Any) -> Any:
@@ -134,18 +162,35 @@ def _compile(lowered: Any) -> Any:
         ) from error
 
 
-def _describe(step: _SizedStep, programs: list[Any]) -> dict[str, Any]:
+def _describe(step: _SizedStep, traced: list[Any]) -> dict[str, Any]:
     chip = pltpu.get_tpu_info()
     peaks = floor.Ceilings(chip.num_cores * chip.mem_bw_bytes_per_second, chip.num_cores * chip.bf16_ops_per_second)
-    texts = [program.as_text() for program in programs]
-    used = [program.memory_analysis() for program in programs]
-    collectives = sum(map(hlo.collectives, texts), Counter[hlo.Collective]())
-    exchanges = sorted(collectives.items(), key=lambda item: -item[0].bytes * item[1])
+    found = costs.read(*(program.jaxpr.jaxpr for program in traced))
     return {
         "name": step.name,
+        "scratch_bytes": None,
+        "aliased_bytes": None,
+        "roofline_ms": 1e3 * peaks.seconds(step.work),
+        "kernels": sorted(found.kernels),
+        "collectives": _listed(found.collectives),
+        "scatter_indices": sum(scatter.indices for scatter in found.scatters),
+        "widest_sort": max(found.sorted_widths, default=0),
+        "vmem_bytes": found.vmem_bytes,
+    }
+
+
+def _describe_compiled(programs: list[Any]) -> dict[str, Any]:
+    """What only the compiler knows, or knows better."""
+    texts = [program.as_text() for program in programs]
+    used = [program.memory_analysis() for program in programs]
+    return {
         "scratch_bytes": max(own.temp_size_in_bytes for own in used),
         "aliased_bytes": min(own.alias_size_in_bytes for own in used),
-        "roofline_ms": 1e3 * peaks.seconds(step.work),
         "kernels": sorted({kernel for text in texts for kernel in hlo.kernels(text)}),
-        "collectives": [collective._asdict() | {"count": count} for collective, count in exchanges],
+        "collectives": _listed(sum(map(hlo.collectives, texts), Counter[hlo.Collective]())),
     }
+
+
+def _listed(collectives: Counter[hlo.Collective]) -> list[dict[str, Any]]:
+    exchanges = sorted(collectives.items(), key=lambda item: -item[0].bytes * item[1])
+    return [collective._asdict() | {"count": count} for collective, count in exchanges]

@@ -39,13 +39,17 @@ def make_mesh(*, dp: int = 1, cp: int = 1, tp: int = 1, devices: Sequence[jax.De
     shape = (dp, cp, tp)
     if not all(type(size) is int and size > 0 for size in shape):
         raise ConfigError(f"dp, cp and tp must be positive integers, got {shape}")
-    if math.prod(shape) > len(devices):
-        raise ConfigError(
-            f"dp_size {dp}, cp_size {cp} and tp_size {tp} need {math.prod(shape)} devices, but there are {len(devices)}"
-        )
+    check_fits(dp=dp, cp=cp, tp=tp, devices=len(devices))
     if math.prod(shape) < len(devices):  # only a whole slice has a torus to follow
         return Mesh(np.reshape(np.array(devices[: math.prod(shape)]), shape), (DP, CP, TP))
     return Mesh(mesh_utils.create_device_mesh(shape, devices, allow_split_physical_axes=True), (DP, CP, TP))
+
+
+def check_fits(*, dp: int, cp: int, tp: int, devices: int) -> None:
+    if dp * cp * tp > devices:
+        raise ConfigError(
+            f"dp_size {dp}, cp_size {cp} and tp_size {tp} need {dp * cp * tp} devices, but there are {devices}"
+        )
 
 
 def mesh_as_placed(*, dp: int, cp: int, tp: int) -> Mesh | None:

@@ -103,7 +103,7 @@ def pool(settings: Settings, pair: Pair, sketch: CacheConfig, *, step: StepSizes
     with_one_page = state_bytes(pair, dataclasses.replace(sketch, pages=1))
     page_bytes = state_bytes(pair, dataclasses.replace(sketch, pages=2)) - with_one_page
     fraction = settings.mem_fraction_static
-    scratch = max(_scratch_bytes(settings, pair, sketch, step), memory.scratch)
+    scratch = max(scratch_bytes(settings, pair, sketch, step), memory.scratch)
     if memory.host:
         scratch //= 4
     limit = min(memory.total * fraction, memory.total - memory.scratch) if fraction else memory.total - scratch
@@ -145,7 +145,7 @@ def pool(settings: Settings, pair: Pair, sketch: CacheConfig, *, step: StepSizes
     return made
 
 
-def _scratch_bytes(settings: Settings, pair: Pair, sketch: CacheConfig, step: StepSizes) -> int:
+def scratch_bytes(settings: Settings, pair: Pair, sketch: CacheConfig, step: StepSizes) -> int:
     """An allowance for what a step holds besides the weights and the state, counted in float32."""
     config = pair.target.config
     logits = step.nodes * config.vocab_size
