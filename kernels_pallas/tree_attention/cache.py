@@ -2,11 +2,17 @@
 
 One array holds every layer, as `[L, 2, pages, P, G * D]` with keys before values. A token's heads lie
 side by side in one row, so a page of one head is a plain 2D tile for TMA and DMA alike, and all layers
-commit in one scatter of whole rows. A latent cache has one plane in place of the two.
+commit in one write of whole rows. A latent cache has one plane in place of the two.
 """
 
+import functools
+import importlib
+
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
+
+from kernels_pallas.backend import Backend
 
 
 def cache_shape(
@@ -21,12 +27,19 @@ def write_cache(
     kv: Float[Array, "layers planes T G D"],
     rows: Int[Array, "T"],
     first_layer: int | Int[Array, ""] = 0,
+    *,
+    backend: Backend = "reference",
 ) -> Float[Array, "L planes pages P GD"]:
-    """Writes token t of consecutive layers at `rows[t]` = page * P + offset. Negative rows are dropped."""
+    """Writes token t of consecutive layers at `rows[t]` = page * P + offset. Negative rows are dropped.
+
+    A TPU has a kernel, for the caches that its attention takes. Elsewhere it is a scatter.
+    """
     layers, layer_planes, _, kv_heads, head_dim = kv.shape
     total_layers, _, pages, page_size, width = cache.shape
     padding = width // kv_heads - head_dim
     kv = jnp.pad(kv, [(0, 0)] * 4 + [(0, padding)]).astype(cache.dtype)
+    if backend in ("tpu", "tpu_interpret"):
+        return _write_by_dma(cache, kv.reshape(*kv.shape[:3], width), rows, first_layer, backend=backend)
     planes = layer_planes * first_layer + jnp.arange(layer_planes * layers)
     plane_rows = pages * page_size
     # Index -1 would wrap around, so dropped rows point past the end instead.
@@ -37,3 +50,9 @@ def write_cache(
     # No two tokens share a row. Unless XLA is told so, it stores each value on a GPU atomically.
     flat = cache.reshape(-1, width).at[index].set(kv.reshape(-1, width), mode="drop", unique_indices=True)
     return flat.reshape(cache.shape)
+
+
+@functools.partial(jax.jit, static_argnames="backend")  # so that all layers share one trace of the kernel
+def _write_by_dma(cache: Array, kv: Array, rows: Array, first_layer: Array, *, backend: Backend) -> Array:
+    write = importlib.import_module("kernels_pallas.tree_attention.tpu_write").write
+    return write(cache, kv, rows, first_layer.astype(jnp.int32), interpret=backend == "tpu_interpret")

@@ -1,8 +1,9 @@
 """Tree attention for TPUs.
 
 A grid step takes one *tile*: a request's queries, or as many of them as fit VMEM. It streams the live pages
-from HBM a block at a time and folds each block into an online softmax. The queries that share a key/value
-head are the rows of one matrix (axis R). T is the number of positions in a block.
+from HBM a *fetch* at a time, which is sized in bytes to keep the memory busy. A fetch is several *blocks* of T
+positions, and each live one is folded into an online softmax as it arrives. The queries that share a key/value
+head are the rows of one matrix (axis R).
 """
 
 import functools
@@ -17,17 +18,16 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
-LANES = 128
+from kernels_pallas import tpu_core
+from kernels_pallas.tpu_core import LANES, Ref
+
 BLOCK = 512  # most positions in a block, unless one page holds more
-BLOCK_BYTES = 4 << 20  # most bytes of keys and values in a block
+FETCH_BYTES = 4 << 20  # most bytes of keys and values in a fetch. One loads while another is scored
 TILE_ROWS = 512  # most rows that share a key/value head in a tile
 TILE_VALUES = 1 << 19  # most query values in a tile: 128 queries of 32 heads of 128
 UNROLL_ROWS = 64  # up to here one head cannot fill the core, so the heads are unrolled to overlap
 SPLIT_ROWS = 2048  # beyond this many rows in all, two cores take whole tiles instead of half contexts
-VMEM_BYTES = 48 << 20  # a core of v5p or TPU7x has 64 MiB
 _LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
-
-Ref = Any  # a Pallas reference to HBM, VMEM, SMEM or semaphores
 
 
 class _Work(NamedTuple):
@@ -57,17 +57,12 @@ def unsupported(dtype: np.dtype, head_dim: int, page_size: int, planes: int, fp8
         return f"the dtype must be bfloat16 or float32, not {dtype.name}"
     if fp8:
         dtype = np.dtype(jnp.float8_e4m3fn)
-    if page_size % _sublanes(dtype):
-        return f"the page size must be a multiple of {_sublanes(dtype)} for {dtype.name}, not {page_size}"
+    if page_size % tpu_core.sublanes(dtype):
+        return f"the page size must be a multiple of {tpu_core.sublanes(dtype)} for {dtype.name}, not {page_size}"
     return None
 
 
-def _sublanes(dtype: np.dtype) -> int:
-    """The rows in a vector register. A DMA moves whole registers."""
-    return 32 // dtype.itemsize
-
-
-def _fetch(cache: Ref, table: Ref, *, buffer: Ref, semaphore: Ref, page: Array, end: Array, wait: bool) -> None:
+def _copy_pages(cache: Ref, table: Ref, *, buffer: Ref, semaphore: Ref, page: Array, end: Array, wait: bool) -> None:
     """Starts or awaits the copies of the block that begins at `page`. One copy moves a live page's K and V both."""
     page_size = cache.shape[2]
     live_pages = jnp.minimum(pl.cdiv(end, page_size) - page, buffer.shape[1] // page_size)
@@ -136,26 +131,34 @@ def _kernel(
     cache: Ref,
     outputs: tuple[Ref, ...],
     softmax: _Softmax,
-    buffers: Ref,  # [2, planes, T, GD]: two blocks of keys and values
-    semaphores: Ref,
-    turn: Ref,  # which buffer holds this tile's first block
+    buffers: Ref,  # [2, blocks, planes, T, GD]: two fetches of keys and values
+    semaphores: Ref,  # [2, blocks]
+    turn: Ref,  # which buffer holds this tile's first fetch
     *,
     scale: float,
 ) -> None:
     kv_heads, rows, head_dim = q.shape
     own_table, next_table = tables
     page_size = cache.shape[3]
-    block = buffers.shape[2]
+    _, fetch_blocks, num_planes, block, _ = buffers.shape
     block_pages = block // page_size
+    fetch_pages = fetch_blocks * block_pages
     step = pl.program_id(1)
     entry = pl.program_id(0) * (pl.num_programs(1) + 1) + step
     first_page = work.first_page[entry]
     end = work.end[entry]
-    blocks = pl.cdiv(jnp.maximum(end - first_page * page_size, 0), block)
+    fetches = pl.cdiv(jnp.maximum(end - first_page * page_size, 0), fetch_blocks * block)
     planes = cache.at[layer[0]]
 
-    def fetch(table: Ref, side: Array | int, *, page: Array, end: Array, wait: bool = False) -> None:
-        _fetch(planes, table, buffer=buffers.at[side], semaphore=semaphores.at[side], page=page, end=end, wait=wait)
+    def live_blocks(page: Array, end: Array) -> Array:
+        return jnp.minimum(pl.cdiv(jnp.maximum(end - page * page_size, 0), block), fetch_blocks)
+
+    def copy_block(table: Ref, side: Array | int, i: Array, *, page: Array, end: Array, wait: bool = False) -> None:
+        buffer = buffers.at[side, i]
+        _copy_pages(planes, table, buffer=buffer, semaphore=semaphores.at[side, i], page=page, end=end, wait=wait)
+
+    def fetch(table: Ref, side: Array | int, *, page: Array, end: Array) -> None:
+        pl.loop(0, live_blocks(page, end))(lambda i: copy_block(table, side, i, page=page + i * block_pages, end=end))
 
     def fetch_next_tile(side: Array) -> None:
         fetch(next_table, side, page=work.first_page[entry + 1], end=work.end[entry + 1])
@@ -167,15 +170,15 @@ def _kernel(
             scores = _score(q[head], keys[:, lanes].astype(q.dtype), visible=visible, scale=scale)
             _accumulate(softmax, head, scores=scores, values=values[:, lanes].astype(q.dtype))
 
-    # Later steps find their first block already under way.
+    # Later steps find their first fetch already under way.
     @pl.when(step == 0)
-    def _fetch_first_block() -> None:
+    def _start_first_fetch() -> None:
         turn[0] = 0
         fetch(own_table, 0, page=first_page, end=end)
 
     first_side = turn[0]
-    turn[0] = (first_side + blocks) & 1
-    pl.when(blocks == 0)(lambda: fetch_next_tile(first_side))
+    turn[0] = (first_side + fetches) & 1
+    pl.when(fetches == 0)(lambda: fetch_next_tile(first_side))
     softmax.peak[...] = jnp.full(softmax.peak.shape, _LOWEST, jnp.float32)
     softmax.total[...] = jnp.full(softmax.total.shape, 0, jnp.float32)
     softmax.out[...] = jnp.full(softmax.out.shape, 0, jnp.float32)
@@ -185,19 +188,22 @@ def _kernel(
         keys, values = scratch
         fold(keys, values, mask[...] != 0)
 
-    @pl.loop(0, blocks)
-    def _fold_block(i: Array) -> None:
-        side = (first_side + i) & 1
-        page = first_page + i * block_pages
-        # The other buffer receives the next block, which after this tile's last is the next tile's first.
-        fetch(own_table, 1 - side, page=page + block_pages, end=end)
-        pl.when(i == blocks - 1)(lambda: fetch_next_tile(1 - side))
-        fetch(own_table, side, page=page, end=end, wait=True)
-        keys = buffers.at[side, 0]
-        values = buffers.at[side, buffers.shape[1] - 1]
+    def fold_block(side: Array, i: Array, page: Array) -> None:
+        copy_block(own_table, side, i, page=page, end=end, wait=True)
+        keys = buffers.at[side, i, 0]
+        values = buffers.at[side, i, num_planes - 1]
         _clear(values, end - page * page_size)
         positions = page * page_size + lax.broadcasted_iota(jnp.int32, (rows, block), 1)
         fold(keys, values, (positions >= starts[...]) & (positions < end))
+
+    @pl.loop(0, fetches)
+    def _fold_fetch(number: Array) -> None:
+        side = (first_side + number) & 1
+        page = first_page + number * fetch_pages
+        # The other buffer receives the next fetch, which after this tile's last is the next tile's first.
+        fetch(own_table, 1 - side, page=page + fetch_pages, end=end)
+        pl.when(number == fetches - 1)(lambda: fetch_next_tile(1 - side))
+        pl.loop(0, live_blocks(page, end))(lambda i: fold_block(side, i, page + i * block_pages))
 
     _store(softmax, *outputs)
 
@@ -248,18 +254,25 @@ def _launch(
     """The result, and with `partial` the log of its denominators."""
     tiles = len(q)
     batch = len(k)
-    page_size, width = cache.shape[3:]
-    cores = pltpu.get_tpu_info().num_cores if pltpu.is_tpu_device() else 1
+    _, planes, pages, page_size, width = cache.shape
+    cores = tpu_core.cores()
     # Split contexts keep two cores evenly busy, but merging the halves costs in proportion to the queries.
     splits = 1 if tiles % cores == 0 and tiles * q.shape[2] > SPLIT_ROWS else cores
     stride = cores // splits
-    position_bytes = 2 * width * cache.dtype.itemsize
-    most_positions = min(BLOCK, BLOCK_BYTES // position_bytes)
-    block = max(most_positions // page_size, 1) * page_size
-    # A read past the table's end would hand the DMA engine a wild address.
+    most_positions = FETCH_BYTES // (planes * width * cache.dtype.itemsize)
+    block = max(min(BLOCK, most_positions) // page_size, 1) * page_size
+    fetch_blocks = min(max(most_positions // block, 1), pl.cdiv(page_table.shape[1] * page_size, block))
+    # Each copy would check its bounds, which takes longer than a small page does to move. So they are kept here.
+    page_table = page_table.clip(0, pages - 1)
+    layer = layer.clip(0, len(cache) - 1)
     ends = jnp.minimum(lengths, page_table.shape[1] * page_size).repeat(tiles // batch)
     work = _divide_work(
-        starts=starts.min(1), ends=ends, scratch=mask.any((1, 2)), page_size=page_size, splits=splits, stride=stride
+        starts=starts.min(1).clip(0),
+        ends=ends,
+        scratch=mask.any((1, 2)),
+        page_size=page_size,
+        splits=splits,
+        stride=stride,
     )
     table = page_table[:, None]
     starts = starts[..., None]
@@ -306,14 +319,13 @@ def _launch(
                     total=pltpu.VMEM(column, jnp.float32),
                     out=pltpu.VMEM(q.shape[1:], jnp.float32),
                 ),
-                pltpu.VMEM((2, cache.shape[1], block, width), cache.dtype),
-                pltpu.SemaphoreType.DMA((2,)),
+                pltpu.VMEM((2, fetch_blocks, planes, block, width), cache.dtype),
+                pltpu.SemaphoreType.DMA((2, fetch_blocks)),
                 pltpu.SMEM((1,), jnp.int32),
             ],
         ),
-        compiler_params=pltpu.CompilerParams(("parallel", "arbitrary"), vmem_limit_bytes=VMEM_BYTES),
-        interpret=pltpu.InterpretParams(num_cores_or_threads=cores) if interpret else False,
         name="tree_attention",
+        **tpu_core.options("parallel", "arbitrary", interpret=interpret, disable_bounds_checks=True),
     )(layer[None], work, (table, table), q, (k, v), mask.astype(jnp.int32), starts, cache)[0]
     out = out[0] if splits == 1 else (out * jax.nn.softmax(log_total[0], 0)).sum(0)
     out = out.astype(q.dtype)
@@ -351,7 +363,7 @@ def attend(
     q = jnp.where(own, q[..., None, :], 0)
 
     group = heads // kv_heads
-    sublanes = _sublanes(q.dtype)
+    sublanes = tpu_core.sublanes(q.dtype)
     most_queries = min(TILE_ROWS // group, TILE_VALUES // (heads * wide_dim))
     parts = pl.cdiv(queries, max(most_queries, 1))  # tiles a request
     tile = pl.cdiv(queries, parts)

@@ -264,7 +264,7 @@ class PagedKV(KVState):
             kv = jnp.stack([plane for planes in layers for plane in planes])
             kv = kv.reshape(len(layers), data.shape[1], -1, *kv.shape[3:])
             rows = jnp.where(kept, pages * size + offsets, -1).reshape(-1)
-            return kernel.write_cache(data, self.as_held(kv), rows, first_layer)
+            return kernel.write_cache(data, self.as_held(kv), rows, first_layer, backend=self.backend)
 
         where = _data_spec(self.shards)
         write = mesh.on_shards(local, (where, self._kv_spec, PartitionSpec()), where)

@@ -45,7 +45,7 @@ def floats(*shape):
 
 
 def write_then_attend(cache, q, kv, rows, mask, layer, table, starts, lengths):
-    cache = write_cache(cache, kv.reshape(1, 2, -1, *kv.shape[3:]), rows, layer)
+    cache = write_cache(cache, kv.reshape(1, 2, -1, *kv.shape[3:]), rows, layer, backend="tpu")
     return cache, tree_attention(q, *kv, mask, cache, layer, table, starts, lengths, scale=0.1, backend="tpu")
 
 
@@ -66,7 +66,7 @@ def attention_args(batch, queries, scratch, heads, kv_heads, head_dim, page_size
 
 
 def assert_in_place(compiled, cache, shards=1):
-    assert mosaic_kernels(compiled) == {"tree_attention"}
+    assert mosaic_kernels(compiled) == {"write_cache", "tree_attention"}
     memory, cache_bytes = compiled.memory_analysis(), math.prod(cache.shape) * cache.dtype.itemsize // shards
     assert memory.alias_size_in_bytes == cache_bytes
     assert memory.temp_size_in_bytes < cache_bytes // (2 * cache.shape[0]), "not even one layer's keys"
