@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from specjax.step.forward import forward
     from specjax.step.inputs import start
     from specjax.step.steps import decode_step, draft, prefill, verify
+    from specjax.training.api import train_drafter
     from specjax.weights.sharding import make_mesh
 
 __version__ = "0.1.0"  # the package's metadata, `--version` and `/version` all come from here
@@ -41,6 +42,7 @@ __all__ = [
     "prefill",
     "register_family",
     "start",
+    "train_drafter",
     "verify",
 ]
 
@@ -57,6 +59,7 @@ _MODULES = (
     "step.forward",
     "loading",
     "engine.engine",
+    "training.api",
 )
 
 

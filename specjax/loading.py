@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.experimental.compilation_cache import compilation_cache
 from jax.sharding import Mesh
 from jaxtyping import Array, Int
@@ -26,7 +27,7 @@ from specjax.drafters.head import Head, read_token_map
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
 from specjax.drafters.options import refuse_mask_embedding
-from specjax.drafters.own import OwnDrafter, build_drafter, import_drafter
+from specjax.drafters.own import OwnDrafter, build_drafter, check_export, fill_parameters, import_drafter
 from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
 from specjax.layers.moe import MoEConfig
@@ -116,9 +117,9 @@ def load_pair(
 ) -> Pair:
     """Under a mesh, the weights are split over it. `chip` is the device to lay them out for, if not this machine's."""
     draft = settings.speculative_draft_model_path
-    if own is not None and (draft or settings.speculative_algorithm or settings.speculative_drafter):
+    if own is not None and (settings.speculative_algorithm or settings.speculative_drafter):
         raise ConfigError(
-            "a drafter was passed in, so speculative_algorithm, its draft and speculative_drafter must be left unset"
+            "a drafter was passed in, so speculative_algorithm and speculative_drafter must be left unset"
         )
     if settings.speculative_drafter:
         own = import_drafter(settings.speculative_drafter)
@@ -126,6 +127,9 @@ def load_pair(
     model = target_model(settings)
     _check_expert_groups(settings)
     draft_config = _draft_config(settings) if draft and not settings.drafts_with_mtp else None
+    if own is not None and draft_config is not None:
+        settings.check_draft_of_own()
+        check_export(draft_config, str(draft))
     token_map = settings.speculative_token_map
     ids = read_token_map(token_map, settings.download_dir) if token_map else None
     dtype = resolve_dtype(settings.dtype)
@@ -157,7 +161,11 @@ def load_pair(
     if mtp is not None:
         return Pair(target, with_packed_head(_restricted(mtp, ids), of_the_draft))
     if own is not None:
-        return Pair(target, build_drafter(own, target))
+        drafter = build_drafter(own, target)
+        if draft and not is_dummy:
+            drafter = nnx.clone(drafter) if drafter is own else drafter  # one that was passed in stays as it is
+            fill_parameters(drafter, open_weights(draft, settings.speculative_draft_model_revision))
+        return Pair(target, drafter)
     if settings.speculative_algorithm == "NGRAM":
         ngram = Ngram(settings.speculative_ngram_max_trie_depth, settings.speculative_ngram_max_bfs_breadth)
         return Pair(target, ngram)

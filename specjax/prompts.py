@@ -1,10 +1,10 @@
-"""Reads files of prompts: Spec-Bench, ShareGPT and OpenAI messages as JSON lines or a JSON array, and plain text."""
+"""Reads prompts: Spec-Bench, ShareGPT and OpenAI messages, as JSON or parquet in a file or a folder, and plain text."""
 
 import codecs
 import json
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,15 +16,22 @@ log = logging.getLogger(__name__)
 _ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bard": "assistant", "bing": "assistant"}
 _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TURN_KEYS = ("messages", "conversations", "conversation", "turns", "prompt")  # the first that a record has counts
+_ANSWER_KEYS = ("completion", "response")  # beside a `prompt`
+_JSON = (".json", ".jsonl", ".ndjson")
+_PARQUET = ".parquet"
+_ROWS_AT_ONCE = 1024
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # str.splitlines would also split at characters that JSON strings may hold
 
 
 @dataclass(frozen=True)
 class Prompt:
-    messages: list[dict[str, Any]]  # up to and including the last user turn; a call's arguments are an object
+    messages: list[
+        dict[str, Any]
+    ]  # up to and including the last user turn, or all before the answer; a call's arguments are an object
     category: str
     place: str  # file and line, for error messages
     tools: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI's chat requests have them
+    answer: str | None = None  # the text of the turn after `messages`, if it was asked for
 
     @property
     def has_calls(self) -> bool:
@@ -36,25 +43,66 @@ class _Line(NamedTuple):
     text: str
 
 
-def read_prompts(path: Path, *, with_tools: bool = True) -> list[Prompt]:
-    """The file is JSON if its name says so or it starts like JSON records; else it has one prompt a line.
-
-    Without `with_tools`, a turn is only its role and its text.
-    """
-    text = _read_text(path)
-    numbered = enumerate(_NEWLINE.split(text), 1)
-    lines = [_Line(f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip()]
-    if path.suffix.lower() in (".json", ".jsonl", ".ndjson") or _starts_like_records(text, lines):
-        read = {place: _from_record(record, place, with_tools) for place, record in _records(path, text, lines)}
-        prompts = [prompt for prompt in read.values() if prompt]
-        empty = [place for place, prompt in read.items() if not prompt]
-        if empty:
-            log.warning("Left out %d conversations with no user text, the first at %s", len(empty), empty[0])
-    else:
-        prompts = [Prompt([{"role": "user", "content": line.text}], "all", line.place) for line in lines]
+def read_prompts(path: Path) -> list[Prompt]:
+    read = {place: from_record(record, place) for place, record in read_records(path)}
+    warn_of_empty([place for place, prompt in read.items() if not prompt])
+    prompts = [prompt for prompt in read.values() if prompt]
     if not prompts:
         raise ConfigError(f"{path} holds no prompts")
     return prompts
+
+
+def warn_of_empty(places: Sequence[str], lacking: str = "user text") -> None:
+    if places:
+        log.warning("Left out %d conversations with no %s, the first at %s", len(places), lacking, places[0])
+
+
+def read_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """Each record of a file, or of a folder's shards, with its place."""
+    for file in _shards(path) if path.is_dir() else [path]:
+        yield from _parquet_records(file) if file.suffix.lower() == _PARQUET else _text_records(file)
+
+
+def _shards(folder: Path) -> list[Path]:
+    """In the order of their names. Writers keep their own notes in files whose names start with a dot or `_`."""
+    try:
+        entries = sorted(entry for entry in folder.iterdir() if not entry.name.startswith((".", "_")))
+    except OSError as error:
+        raise ConfigError(f"cannot read {folder}: {error.strerror}") from error
+    shards = [entry for entry in entries if entry.suffix.lower() in (*_JSON, _PARQUET) and not entry.is_dir()]
+    others = [entry.name for entry in entries if entry not in shards]
+    if not shards:
+        raise ConfigError(f"{folder} holds no file that ends in {', '.join(_JSON)} or {_PARQUET}; no subfolder is read")
+    if others:
+        log.warning(
+            "Left out %d entries of %s that are not JSON or parquet, such as %s", len(others), folder, others[0]
+        )
+    return shards
+
+
+def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
+    try:
+        import pyarrow
+        import pyarrow.parquet
+    except ImportError as error:
+        raise ConfigError(f"{path} is parquet, which needs pyarrow: pip install 'specjax[train]'") from error
+    try:
+        with path.open("rb") as file:
+            batches = pyarrow.parquet.ParquetFile(file).iter_batches(_ROWS_AT_ONCE)
+            for number, record in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+                yield f"{path}, row {number}", record
+    except (OSError, UnicodeDecodeError, pyarrow.ArrowException) as error:
+        raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
+
+
+def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
+    """The file is JSON if its name says so or it starts like JSON records; else it has one prompt a line."""
+    text = _read_text(path)
+    numbered = enumerate(_NEWLINE.split(text), 1)
+    lines = [_Line(f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip()]
+    if path.suffix.lower() in _JSON or _starts_like_records(text, lines):
+        return _records(path, text, lines)
+    return ((line.place, {"prompt": line.text}) for line in lines)
 
 
 def _starts_like_records(text: str, lines: list[_Line]) -> bool:
@@ -101,13 +149,31 @@ def _from_json(text: str, place: str) -> Any:
         raise ConfigError(f"{place}: not valid JSON: {getattr(error, 'msg', error)}") from error
 
 
-def _from_record(record: Any, place: str, with_tools: bool) -> Prompt | None:
-    key = next((key for key in _TURN_KEYS if isinstance(record, dict) and record.get(key) is not None), None)
+def key_of_turns(record: Any) -> str | None:
+    return next((key for key in _TURN_KEYS if isinstance(record, Mapping) and record.get(key) is not None), None)
+
+
+def from_record(record: Any, place: str, *, with_tools: bool = True, with_answer: bool = False) -> Prompt | None:
+    """None for an empty conversation of ShareGPT's. Without `with_tools`, a turn is only its role and its text.
+
+    `with_answer` keeps the last turn in which the assistant wrote any text, and all turns before it are the prompt.
+    """
+    key = key_of_turns(record)
     if key is None:
         raise ConfigError(f"{place}: expected an object with one of {', '.join(_TURN_KEYS)}")
     turns = _turns(record, key, place)
+    if with_answer and key == "prompt":
+        turns = [*turns, *_completion(record)]
     messages = [_message(turn, place) for turn in turns]
-    while messages and messages[-1]["role"] != "user":
+    answer = _pop_answer(messages) if with_answer else None
+    if with_answer and answer is None:
+        if key == "conversations":
+            return None
+        raise ConfigError(
+            f"{place}: there is no answer: an assistant's turn, or a prompt's {' or '.join(_ANSWER_KEYS)}"
+        )
+    last_roles = ("user", "tool") if with_answer else ("user",)
+    while messages and messages[-1]["role"] not in last_roles:
         messages.pop()
     if not messages or not messages[-1]["content"].strip():
         if key == "conversations":  # the ShareGPT dump has many of these
@@ -121,7 +187,22 @@ def _from_record(record: Any, place: str, with_tools: bool) -> Prompt | None:
         tools = [_tool(tool, place) for tool in _list(record, "tools", place)]
     category = record.get("category")
     category = "" if category is None else str(category).strip()
-    return Prompt(messages=messages, category=category or "all", place=place, tools=tools)
+    return Prompt(messages=messages, category=category or "all", place=place, tools=tools, answer=answer)
+
+
+def _completion(record: Mapping[str, Any]) -> list[Any]:
+    """The turns that follow a `prompt`."""
+    answer: Any = next((record[key] for key in _ANSWER_KEYS if record.get(key) is not None), [])
+    return answer if isinstance(answer, list) else [{"role": "assistant", "content": answer}]
+
+
+def _pop_answer(messages: list[dict[str, Any]]) -> str | None:
+    """Also removes the turns after it."""
+    while messages:
+        message = messages.pop()
+        if message["role"] == "assistant" and message["content"].strip():
+            return message["content"]
+    return None
 
 
 def _turns(record: dict[str, Any], key: str, place: str) -> list[Any]:

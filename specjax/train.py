@@ -1,4 +1,4 @@
-"""`python -m specjax.train`: trains a drafter for a target, on the target's own answers to your prompts."""
+"""`python -m specjax.train`: trains a drafter for a target, on your prompts and its answers or yours."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from specjax.training.settings import TrainSettings
 
 def parse(argv: Sequence[str] | None = None) -> TrainSettings:
     """The flags, then the config file, then the defaults."""
-    description = "Trains an EAGLE-3, DFlash or DSpark drafter. The same command resumes a run that was stopped."
+    description = "Trains or fine-tunes a drafter. The same command resumes a run that was stopped."
     parser = Parser("specjax train", "%(prog)s [flags]", description)
     parser.add_argument("--config", metavar="FILE", help="a YAML file of settings; flags beat it")
     for field in dataclasses.fields(TrainSettings):

@@ -16,6 +16,7 @@ from specjax.bench.__main__ import COMMANDS
 from specjax.config.server import ServerSettings
 from specjax.config.settings import Settings
 from specjax.drafters.base import Candidates
+from specjax.drafters.examples import Examples
 from specjax.engine.request import Reply, Request
 from specjax.engine.stats import Stats
 from specjax.layers.attention import AttentionConfig
@@ -26,6 +27,7 @@ from specjax.layers.moe import MoEConfig
 from specjax.models.config import ModelConfig
 from specjax.server.app import create_app
 from specjax.step.state import Pair, Round, State
+from specjax.training.loop import Trained
 from specjax.weights.checkpoint import Checkpoint
 from tests.support.conformance import LLAMA
 from tests.support.paths import ROOT
@@ -34,7 +36,7 @@ from tests.support.scripted_engine import ScriptedEngine
 MEMBERS = {
     specjax.Engine: "generate stream chat_prompt prepare prepare_all submit abort abort_request flush_cache stats "
     "failure info max_tokens pair close",
-    specjax.Drafter: "name taps state_in_pages has_logits ids shapes pin init observe propose",
+    specjax.Drafter: "name taps state_in_pages has_logits ids shapes pin init observe propose loss",
     specjax.Shape: "steps topk nodes chain",
     specjax.Tree: "tokens parents scores size logits chain best ancestors show",
     specjax.Run: "tokens features starts counts slots page_table prefill history continues ends",
@@ -47,6 +49,8 @@ MEMBERS = {
     MLPConfig: "width activation bias",
     MoEConfig: "normalise shared_width shared_name shared_gate",
     Checkpoint: "rename cut map_values allow",
+    Examples: "tokens positions features anchors labels at target_logits",
+    Trained: "folder tokens_a_pass",
     Candidates: "tokens logprobs logits",
     CacheConfig: "slots context_length pages page_size",
     Pair: "target drafter",

@@ -19,7 +19,7 @@ from specjax.config import cli
 from specjax.config.server import ServerSettings
 from specjax.config.settings import setting
 from specjax.train import parse
-from specjax.training import answers, drafter_spec
+from specjax.training import answers, data, drafter_spec
 from specjax.training.folder import RunFolder, claim
 from specjax.training.loop import train
 from specjax.training.settings import TrainSettings
@@ -85,8 +85,8 @@ def test_a_run_that_is_older_than_a_setting_has_its_default(run):
 
 
 def test_the_order_of_prompts_is_fixed():
-    assert answers.permutation(10, 0) == [4, 6, 2, 7, 3, 5, 9, 0, 8, 1]
-    assert sorted(answers.permutation(300, 1)) == list(range(300))
+    assert data.permutation(10, 0) == [4, 6, 2, 7, 3, 5, 9, 0, 8, 1]
+    assert sorted(data.permutation(300, 1)) == list(range(300))
 
 
 @pytest.mark.parametrize(("metadata", "version"), [({"version": 2}, 2), ({}, None)])

@@ -15,8 +15,7 @@ from specjax.bench.shapes import TARGETS, random_target
 from specjax.layers.attention import AttentionConfig
 from specjax.models.config import ModelConfig
 from specjax.training import drafter_spec
-from specjax.training.answers import Conversation
-from specjax.training.rows import Packed
+from specjax.training.rows import Conversation, Packed
 from specjax.training.settings import METHODS, TrainSettings
 from specjax.training.step import Trainer
 from specjax.weights.source import RandomWeights

@@ -208,13 +208,20 @@ class Settings(Checked):
         own = self.speculative_draft_model_path in (None, self.model_path)
         return own and self.speculative_algorithm in ("NEXTN", "EAGLE")
 
+    def check_draft_of_own(self) -> None:
+        """The draft of a user's drafter only fills its parameters."""
+        applies = ("speculative_draft_model_path", "speculative_draft_model_revision")
+        for field in dataclasses.fields(self):
+            if field.name.startswith(_OF_A_DRAFT) and field.name not in applies and getattr(self, field.name):
+                raise ConfigError(f"{field.name} does not apply to a drafter of your own")
+
     def _check_method(self) -> None:
         algorithm = self.speculative_algorithm
         draft = self.speculative_draft_model_path
-        if self.speculative_drafter and (algorithm or draft):
-            raise ConfigError("speculative_drafter takes no speculative_algorithm or speculative_draft_model_path")
-        if algorithm == "NEXTN" and (not self.drafts_with_mtp or self.speculative_draft_model_revision):
-            raise ConfigError("NEXTN drafts from the target's checkpoint: leave out speculative_draft_model_path")
+        if self.speculative_drafter and algorithm:
+            raise ConfigError("speculative_drafter takes no speculative_algorithm")
+        if algorithm == "NEXTN" and self.drafts_with_mtp and self.speculative_draft_model_revision:
+            raise ConfigError("NEXTN drafts from the target's checkpoint: leave out speculative_draft_model_revision")
         if not draft and algorithm not in (None, "NONE", "NGRAM") and not self.drafts_with_mtp:
             raise ConfigError(f"speculative_algorithm {algorithm} needs speculative_draft_model_path")
         if draft and algorithm in ("NONE", "NGRAM"):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.accept import gumbel, largest, top_k
 from kernels_pallas.backend import Backend
+from specjax.drafters.examples import Examples
 from specjax.drafters.tree import PLAIN, Shape, Tree
 from specjax.errors import ConfigError
 from specjax.layers.cache import Cache, CacheConfig
@@ -173,3 +174,7 @@ class Drafter(nnx.Module):
     def propose(self, state: Any, context: Context, shape: Shape) -> tuple[Tree, Any]:
         """A tree of `shape.nodes` nodes, at most `shape.steps` deep. Never called for the plain shape."""
         raise NotImplementedError(f"{type(self).__name__} proposes nothing")
+
+    def loss(self, examples: Examples) -> tuple[Float[Array, "R A S"], Int[Array, "R A S"]]:
+        """For training a drafter of your own: each draft's loss, and the token that a greedy chain has there."""
+        raise NotImplementedError(f"{type(self).__name__} has no loss")

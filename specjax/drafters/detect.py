@@ -11,7 +11,8 @@ from specjax.drafters.dflash2 import DFlash2
 from specjax.drafters.domino import Domino
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.eagle_layouts import eagle3_layout, eagle_layout
-from specjax.drafters.exports import FORMAT_KEY, FORMAT_VERSION, as_trained
+from specjax.drafters.exports import OWN_KEY, as_trained, check_version, is_mtp_layer
+from specjax.drafters.mtp import Mtp
 from specjax.drafters.options import read_mask_token
 from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
@@ -22,6 +23,7 @@ from specjax.weights.source import Weights
 # The other names under which SGLang and vLLM users launch a method.
 _ALSO_KNOWN_AS = {
     "PEAGLE": "EAGLE3",
+    "NEXTN": "EAGLE",
     "PARD": "STANDALONE",
     "DFLASH": "DSPARK",
     "DFLASH2": "DFLASH",
@@ -32,11 +34,14 @@ _ALSO_KNOWN_AS = {
 
 def detect(config: Mapping[str, Any], weights: Weights) -> str:
     """The method's name. Most drafts call themselves `LlamaForCausalLM`, so the tensors have a say."""
-    version = config.get(FORMAT_KEY, FORMAT_VERSION)
-    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+    check_version(config, weights.source)
+    if OWN_KEY in config:
         raise ConfigError(
-            f"{weights.source} has {FORMAT_KEY} {version!r}, and this specjax reads version {FORMAT_VERSION}"
+            f"{weights.source} holds the weights of {config[OWN_KEY]}, a drafter from outside specjax: "
+            "name its class too, with speculative_drafter or, in training, drafter"
         )
+    if is_mtp_layer(config):
+        return "NEXTN"
     if is_assistant(config):
         return "FROZEN_KV_MTP"
     architectures = " ".join(map(str, config.get("architectures") or ()))
@@ -101,6 +106,8 @@ def load_drafter(
         raise ConfigError(f"{option} applies to block drafters, but {source} is a {method} draft")
     elif method == "FROZEN_KV_MTP":
         drafter = Assistant(weights, config, target)
+    elif method == "NEXTN":
+        drafter = Mtp(read_model(config, source).adapt(weights), target)
     elif method == "EAGLE":
         drafter = Eagle(weights, eagle_layout(config, weights, target.config), target)
     elif method in ("EAGLE3", "PEAGLE"):

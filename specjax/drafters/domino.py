@@ -60,10 +60,11 @@ class Domino(BlockDrafter):
         self.narrow = Linear.load(weights, f"{under}embed_proj.0", inputs=hidden + width, outputs=rank)
         self.out = Linear.load(weights, f"{under}embed_proj.2", inputs=rank, outputs=layout.draft_vocab, split=VOCAB)
 
-    def _tree(self, context: Context, shape: Shape, hidden: Float[Array, "B S hidden"]) -> Tree:
-        def correct(memory: Array, tokens: Array, row: Array, depth: int | Array) -> tuple[Array, Array]:
-            memory = self.gru(memory, self.embed(tokens))
-            code = jax.nn.silu(self.narrow(jnp.concatenate([row, memory], -1)))
-            return memory, self.out(jnp.where(depth < self.uncorrected, 0, code), dtype=jnp.float32)
+    def correct(self, memory: Array, tokens: Array, row: Array, depth: int | Array) -> tuple[Array, Array]:
+        """A `block.Correction`."""
+        memory = self.gru(memory, self.embed(tokens))
+        code = jax.nn.silu(self.narrow(jnp.concatenate([row, memory], -1)))
+        return memory, self.out(jnp.where(depth < self.uncorrected, 0, code), dtype=jnp.float32)
 
-        return self._in_order(context, shape, hidden, correct=correct, memory_width=self.gru.width)
+    def _tree(self, context: Context, shape: Shape, hidden: Float[Array, "B S hidden"]) -> Tree:
+        return self._in_order(context, shape, hidden, correct=self.correct, memory_width=self.gru.width)

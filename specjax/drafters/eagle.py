@@ -137,8 +137,7 @@ class Eagle(Drafter):
     def propose(self, state: EagleState, context: Context, shape: Shape) -> tuple[Tree, EagleState]:
         feature = self._feature_before(state, context.page_table, context.lengths)
         if self.mask_hidden is not None:
-            mask_feature = self.reduce(self.mask_hidden[...].reshape(-1))
-            return self._in_parallel(state.cache, context, shape, feature=feature, mask_feature=mask_feature), state
+            return self._in_parallel(state.cache, context, shape, feature), state
 
         batch = batch_from_root(context, width=1).replace(stored=context.live[:, None])
         output = self.forward(context.root[:, None], feature, batch, cache=state.cache)
@@ -166,19 +165,19 @@ class Eagle(Drafter):
         )
         return tree, state._replace(cache=cache)
 
-    def _in_parallel(
-        self,
-        cache: Cache,
-        context: Context,
-        shape: Shape,
-        *,
-        feature: Float[Array, "B 1 hidden"],
-        mask_feature: Float[Array, "hidden"],
-    ) -> Tree:
-        """One causal pass over the root and a mask row for each further draft."""
-        is_root = jnp.arange(shape.steps) == 0
-        tokens = jnp.where(is_root, context.root[:, None], self.layout.mask_token or 0)
-        features = jnp.where(is_root[:, None], feature, mask_feature)
+    def masked_rows(
+        self, roots: Int[Array, "B"], feature: Float[Array, "B 1 hidden"], steps: int
+    ) -> tuple[Int[Array, "B S"], Float[Array, "B S hidden"]]:
+        """P-EAGLE's tokens and features: the root's, and a mask's for each further draft."""
+        assert self.mask_hidden is not None
+        mask_feature = self.reduce(self.mask_hidden[...].reshape(-1))
+        is_root = jnp.arange(steps) == 0
+        tokens = jnp.where(is_root, roots[:, None], self.layout.mask_token or 0)
+        return tokens, jnp.where(is_root[:, None], feature, mask_feature)
+
+    def _in_parallel(self, cache: Cache, context: Context, shape: Shape, feature: Float[Array, "B 1 hidden"]) -> Tree:
+        """All drafts in one causal pass."""
+        tokens, features = self.masked_rows(context.root, feature, shape.steps)
         batch = batch_from_root(context, width=shape.steps)
         _, logits = self._read(self.forward(tokens, features, batch, cache=cache), batch)
         return from_positions(context, shape, logits=logits, ids=self.ids)

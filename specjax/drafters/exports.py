@@ -6,11 +6,32 @@ from typing import Any
 from specjax.drafters.block_layouts import drafts_from_root, is_deepspec
 from specjax.drafters.eagle_layouts import LIKE_LLAMA
 from specjax.drafters.options import LITERAL, ONLY_VALUES, layer_keys
+from specjax.errors import ConfigError
 
 # In the config of a drafter that specjax exported. Those of others have none.
 FORMAT_KEY = "specjax_format_version"
 FORMAT_VERSION = 1
 _HONOURED_KEY = "specjax_options_honoured"  # it was trained with options that release 0.1.0 ignored
+OWN_KEY = "specjax_drafter"  # the class of a user's drafter. It is only shown, and never imported
+_MTP_KEY = "specjax_mtp_layer"  # the rest of such a config is the target's
+
+
+def of_mtp_layer(target: Mapping[str, Any]) -> dict[str, Any]:
+    """The config of a target's MTP layer in a folder of its own, where it is not quantised."""
+    config = {key: value for key, value in target.items() if key not in ("auto_map", "quantization_config")}
+    if isinstance(config.get("text_config"), dict):
+        config["text_config"] = {k: v for k, v in config["text_config"].items() if k != "quantization_config"}
+    return config | {_MTP_KEY: True, FORMAT_KEY: FORMAT_VERSION, _HONOURED_KEY: True}
+
+
+def is_mtp_layer(config: Mapping[str, Any]) -> bool:
+    return bool(config.get(_MTP_KEY))
+
+
+def check_version(config: Mapping[str, Any], source: str) -> None:
+    version = config.get(FORMAT_KEY, FORMAT_VERSION)
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
+        raise ConfigError(f"{source} has {FORMAT_KEY} {version!r}, and this specjax reads version {FORMAT_VERSION}")
 
 
 def as_trained(config: Mapping[str, Any]) -> dict[str, Any]:

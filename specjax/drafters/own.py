@@ -3,28 +3,32 @@
 import functools
 import inspect
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import jax.numpy as jnp
+from flax import nnx
 from jaxtyping import Array, Int
 
 from specjax.drafters.base import Drafter
+from specjax.drafters.exports import OWN_KEY, check_version
 from specjax.drafters.tree import Shape, Tree
 from specjax.errors import ConfigError
 from specjax.models.decoder import FINAL, Decoder
+from specjax.weights.source import Weights
 
 # A drafter, or a class or function that makes one: from the loaded target, if it needs an argument.
 OwnDrafter = Drafter | Callable[[Decoder], Drafter] | Callable[[], Drafter]
 
 
-def import_drafter(name: str) -> OwnDrafter:
+def import_drafter(name: str, setting: str = "speculative_drafter") -> OwnDrafter:
     """What `module:name` stands for. This runs the module, so the name must come from the operator."""
     if ":" not in name or "/" in name or ".py:" in name:
-        raise ConfigError(f"speculative_drafter must be module:name, as in my_drafter:Repeat, got {name!r}")
+        raise ConfigError(f"{setting} must be module:name, as in my_drafter:Repeat, got {name!r}")
     try:
         return pkgutil.resolve_name(name)
     except (ImportError, AttributeError, SyntaxError, ValueError) as error:
-        raise ConfigError(f"speculative_drafter {name} cannot be imported: {error}") from error
+        raise ConfigError(f"{setting} {name} cannot be imported: {error}") from error
 
 
 def build_drafter(own: OwnDrafter, target: Decoder) -> Drafter:
@@ -44,6 +48,28 @@ def build_drafter(own: OwnDrafter, target: Decoder) -> Drafter:
         if drafter.name == Drafter.name:
             drafter.name = kind.__name__.upper()
     return drafter
+
+
+def parameters(drafter: Drafter) -> dict[str, nnx.Param]:
+    """What training changes, under the names that an export gives them, such as `blocks.0.kernel`."""
+    flat = nnx.to_flat_state(nnx.variables(drafter, nnx.Param))
+    return {".".join(map(str, path)): parameter for path, parameter in flat}
+
+
+def check_export(config: Mapping[str, Any], source: str) -> None:
+    """Fails unless this is the config of a drafter from outside the package."""
+    check_version(config, source)
+    if OWN_KEY not in config:
+        raise ConfigError(f"{source} was not trained as a drafter of your own, so it cannot fill one")
+
+
+def fill_parameters(drafter: Drafter, weights: Weights) -> None:
+    """Each keeps its dtype."""
+    named = parameters(drafter)
+    values = {name: weights.take_exact(name, *parameter.shape) for name, parameter in named.items()}
+    weights.finish()
+    for name, parameter in named.items():
+        parameter.set_value(values[name].astype(parameter.dtype))
 
 
 def vetted(drafter: Drafter, tree: Tree, *, root: Int[Array, "B"], shape: Shape, vocab: int) -> Tree:

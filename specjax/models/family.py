@@ -4,6 +4,8 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
+import numpy as np
+
 from kernels_pallas.linear import Activation
 from specjax.errors import ConfigError
 from specjax.layers.attention import AttentionConfig
@@ -189,3 +191,7 @@ class Family:
                 bias=experts.expert_bias,
                 interleaved=self.interleaved_experts,
             )
+
+    def mtp_as_stored(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        """Undoes `adapt` for the tensors of an MTP layer, to export it."""
+        return {name if name.startswith("mtp.") else f"model.{name}": tensor for name, tensor in tensors.items()}

@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from specjax.errors import ConfigError
 from specjax.layers.attention import AttentionConfig
 from specjax.layers.decoder_layer import LayerConfig
@@ -18,6 +20,11 @@ from specjax.weights.checkpoint import Checkpoint
 
 _MAMBA, _ATTENTION, _MLP, _EXPERTS = "M*-E"
 _MTP = "mtp.both"  # the checkpoint's two MTP layers, as one layer of the usual kind
+_MTP_NAMES = {
+    "mtp.layers.1.mixer.": f"{_MTP}.mlp.",
+    "mtp.layers.1.norm.": f"{_MTP}.mlp_norm.",
+    "mtp.layers.0.": f"{_MTP}.",
+}
 _LETTERS = {
     "mamba": _MAMBA,
     "linear_attention": _MAMBA,
@@ -146,11 +153,15 @@ class NemotronH(Family):
             groups_kept=self.positive("topk_group", 1),
         )
 
+    def mtp_as_stored(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        for stored, adapted in _MTP_NAMES.items():
+            tensors = {name.replace(adapted, stored): tensor for name, tensor in tensors.items()}
+        return dict(tensors)
+
     def adapt(self, checkpoint: Checkpoint) -> None:
         checkpoint.allow("mtp.")
-        checkpoint.rename("mtp.layers.0.", f"{_MTP}.")
-        checkpoint.rename("mtp.layers.1.mixer.", f"{_MTP}.mlp.")
-        checkpoint.rename("mtp.layers.1.norm.", f"{_MTP}.mlp_norm.")
+        for stored, adapted in _MTP_NAMES.items():
+            checkpoint.rename(stored, adapted)
         for index, kind in enumerate(self.pattern):
             if kind in (_MLP, _EXPERTS):
                 checkpoint.rename(f"layers.{index}.mixer.", f"layers.{index}.mlp.")

@@ -1,6 +1,10 @@
 """Qwen3-Next: Gated DeltaNet in most layers and gated attention in the rest, experts with a shared one, and MTP."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import replace
+
+import numpy as np
 
 from specjax.errors import ConfigError
 from specjax.layers.attention import AttentionConfig
@@ -12,6 +16,9 @@ from specjax.models.qwen3_moe import Qwen3Moe
 from specjax.weights.checkpoint import Checkpoint
 
 _KINDS = ("full_attention", "linear_attention")
+
+# All norms but DeltaNet's own store their gains less one.
+_GAINS = r"(?!visual\.).*(?<!linear_attn\.)norm\w*\.weight"
 
 
 class Qwen3Next(Qwen3Moe):
@@ -66,11 +73,18 @@ class Qwen3Next(Qwen3Moe):
         width = self.positive("shared_expert_intermediate_size")
         return replace(super().experts(), shared_width=width, shared_name="shared_expert", shared_gate=True)
 
+    def mtp_as_stored(self, tensors: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        stored = {name: x - 1 if re.fullmatch(_GAINS, name) else x for name, x in tensors.items()}
+        name = "mtp.layers.0.self_attn"
+        heads = self.attention(0).num_heads
+        parts = [stored.pop(f"{name}.{part}.weight") for part in ("q_proj", "gate_proj")]
+        by_head = np.concatenate([part.reshape(heads, -1) for part in parts], 1)
+        return stored | {f"{name}.q_proj.weight": by_head.reshape(-1, parts[0].shape[1])}
+
     def adapt(self, checkpoint: Checkpoint) -> None:
         super().adapt(checkpoint)
         checkpoint.allow("mtp.")
-        # All norms but DeltaNet's own store their gains less one.
-        checkpoint.map_values(r"(?!visual\.).*(?<!linear_attn\.)norm\w*\.weight", lambda gains: gains + 1)
+        checkpoint.map_values(_GAINS, lambda gains: gains + 1)
 
         attention = self.attention(0)
         for name in checkpoint.stems(".q_proj.weight"):  # each head's query, and then its gate

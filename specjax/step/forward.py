@@ -44,7 +44,7 @@ def forward(
 
 @functools.partial(jax.jit, static_argnames="taps")
 def _forward(target: Decoder, tokens: Int[Array, "*B T"], taps: tuple[int, ...]) -> tuple[Array, Array]:
-    _leave_the_kernels(target)  # in a jitted function it is a copy
+    leave_the_kernels(target)  # in a jitted function it is a copy
     target.refresh()  # so a tied head's gradient goes to the embedding
     rows = tokens.reshape(-1, tokens.shape[-1])
     starts = jnp.zeros(len(rows), jnp.int32)
@@ -55,8 +55,9 @@ def _forward(target: Decoder, tokens: Int[Array, "*B T"], taps: tuple[int, ...])
     return logits.reshape(*tokens.shape, -1), features.reshape(*tokens.shape, features.shape[-1])
 
 
-def _leave_the_kernels(target: Decoder) -> None:
-    for part in jax.tree.leaves(target, is_leaf=lambda part: isinstance(part, Linear | RoutedExperts)):
+def leave_the_kernels(module: Any) -> None:
+    """Gives its products a gradient, in place."""
+    for part in jax.tree.leaves(module, is_leaf=lambda part: isinstance(part, Linear | RoutedExperts)):
         if isinstance(part, Linear):
             part.layout = part.layout._replace(backend="reference")
         elif isinstance(part, RoutedExperts):

@@ -1,1 +1,1 @@
-"""Trains the very modules that serve. `python -m specjax.train` is the only public part."""
+"""Trains the very modules that serve. `specjax train` and `specjax.train_drafter` are its public parts."""

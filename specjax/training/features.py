@@ -28,7 +28,7 @@ TILE = 64  # tokens, which also fill one page
 class Features(NamedTuple):
     """What the target computes for each token."""
 
-    taps: Float[Array, "R T features"]
+    taps: Any  # [R, T, features], or None for a drafter that has no taps: a mesh cannot take an empty array
     final: Float[Array, "R T hidden"]  # after the final norm: its head turns this into the next token's logits
 
 
@@ -127,4 +127,5 @@ def _run_model(
 @functools.partial(jax.jit, static_argnames="taps")
 def _features(norm: RMSNorm, streams: dict[int, Array], taps: tuple[int, ...]) -> Features:
     final = norm(streams[max(streams)])
-    return Features(jnp.concatenate([final if tap == FINAL else streams[tap] for tap in taps], -1), final)
+    tapped = [final if tap == FINAL else streams[tap] for tap in taps]
+    return Features(jnp.concatenate(tapped, -1) if tapped else None, final)

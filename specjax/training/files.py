@@ -5,9 +5,12 @@ import hashlib
 import json
 import os
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import safetensors.numpy
 
 from specjax.errors import ConfigError
 from specjax.weights.hub import model_folder, read_json, weight_files
@@ -35,6 +38,14 @@ def replacing(path: Path) -> Iterator[Path]:
 def write_json(path: Path, value: Any) -> None:
     with replacing(path) as partial:
         partial.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def write_drafter(folder: Path, config: Mapping[str, Any], tensors: Mapping[str, np.ndarray]) -> None:
+    """Writes the config last, so that a folder which has one is whole."""
+    contiguous = {name: np.asarray(tensor, order="C") for name, tensor in tensors.items()}
+    with replacing(folder / "model.safetensors") as partial:
+        partial.write_bytes(safetensors.numpy.save(contiguous, metadata={"format": "pt"}))
+    write_json(folder / "config.json", config)
 
 
 def digest(values: Iterable[Any]) -> str:

@@ -19,13 +19,15 @@ from specjax.weights.hub import read_json
 
 VERSION = 1  # of `run.json` and the checkpoints beside it
 _RUN = "run.json"
+_BEST = "best"
 
 
 @contextlib.contextmanager
 def claim(path: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> Iterator["RunFolder"]:
     """Locks the folder and yields it, if it is new, empty or this very run's. Any other is refused untouched.
 
-    A stored run that predates a setting counts as having used that setting's value in `defaults`.
+    A stored run that predates a setting counts as having used that setting's value in `defaults`. One that was given
+    fewer steps goes on, and keeps the new number.
     """
     try:
         path.mkdir(parents=True, exist_ok=True)
@@ -38,12 +40,12 @@ def claim(path: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) 
         except BlockingIOError:
             raise ConfigError(f"another process is training in {path}") from None
         if (path / _RUN).exists():
-            _check_same_run(path, identity, defaults)
+            _go_on(path, identity, defaults)
         elif any(not file.match(f"{_RUN}.*{PARTIAL}") for file in path.iterdir()):
             raise ConfigError(f"{path} is not empty, and holds no training run: choose another output folder")
         else:
             write_json(path / _RUN, {"version": VERSION, "run": identity})
-        for file in path.glob(f"*{PARTIAL}"):
+        for file in [*path.glob(f"*{PARTIAL}"), *path.glob(f"{_BEST}/*{PARTIAL}")]:
             file.unlink()
         yield RunFolder(path)
     finally:
@@ -63,17 +65,21 @@ def _check_version(path: Path, stored: Mapping[str, Any]) -> None:
         raise ConfigError(f"{path} has version {stored.get('version')!r}, and this specjax reads version {VERSION}")
 
 
-def _check_same_run(path: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
+def _go_on(path: Path, identity: Mapping[str, Any], defaults: Mapping[str, Any]) -> None:
     stored = read_json(path / _RUN)
     _check_version(path / _RUN, stored)
     if not isinstance(stored.get("run"), dict):
         raise ConfigError(f"{path / _RUN} describes no run")
+    steps = stored["run"].get("steps")
+    is_longer = isinstance(steps, int) and identity.get("steps", steps) > steps
     for name, value in identity.items():
         theirs = stored["run"].get(name, defaults.get(name))
-        if theirs != value:
+        if theirs != value and not (name == "steps" and is_longer):
             raise ConfigError(
                 f"{path} holds a different run, whose {name} is {theirs} and not {value}: choose another output folder"
             )
+    if is_longer:
+        write_json(path / _RUN, stored | {"run": stored["run"] | {"steps": identity["steps"]}})
 
 
 class RunFolder:
@@ -81,6 +87,15 @@ class RunFolder:
         self.path = path
         self._checkpoints = path.resolve() / "checkpoints"
         self._metrics = path / "metrics.jsonl"
+        self.best = path / _BEST  # an export
+        self._best_figure = self.best / "held_out.json"
+
+    def best_figure(self) -> float:
+        """The tokens a pass of the export in `best`, or 0."""
+        return read_json(self._best_figure).get("tokens_a_pass", 0) if self._best_figure.exists() else 0
+
+    def mark_best(self, step: int, tokens_a_pass: float) -> None:
+        write_json(self._best_figure, {"step": step, "tokens_a_pass": tokens_a_pass})
 
     def latest(self) -> int:
         """The step of the newest whole checkpoint, or 0. orbax gives a checkpoint its name only once it is whole."""

@@ -13,21 +13,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.drafters.block import BlockDrafter
+from specjax.drafters.dflash2 import DFlash2, LayerConvolutions
 from specjax.drafters.eagle import Eagle
+from specjax.drafters.examples import at
 from specjax.layers.batch import ForwardBatch
 from specjax.layers.decoder_layer import DecoderLayer
 from specjax.layers.kv_cache import KV
 from specjax.layers.norm import normed
 from specjax.training.attention import RowKV, row_cache
 from specjax.training.rows import Rows
+from specjax.weights.sharding import whole
 
 # Keeps the weights' products for the backward pass, and recomputes attention and all that is elementwise.
 _rematerialised = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_with_no_batch_dims_saveable)
-
-
-def at(values: Array, places: Int[Array, "R *picked"]) -> Array:
-    """Each row's values [R, T, ...] at its places."""
-    return jax.vmap(lambda row, index: row.take(index, 0, mode="clip"))(values, places)
 
 
 def draft_hidden(
@@ -61,6 +59,11 @@ def _chains(
     roots = at(rows.positions, anchors)
     cache = row_cache(anchors - roots, _eagle_contexts(drafter, rows, features_before))
     chain = _requests_at(roots, steps)
+    root_features = at(features_before, anchors).reshape(anchors.size, 1, -1)
+    if drafter.mask_hidden is not None:  # P-EAGLE's chain is one pass over masks
+        tokens, features = drafter.masked_rows(at(rows.tokens, anchors).ravel(), root_features, steps)
+        stream = drafter.forward(tokens, features, chain, cache=cache).streams[-1]
+        return chain.unpack(normed(stream, drafter.norm))
 
     def step(carry: tuple[Array, Any], depth: Array) -> tuple[tuple[Array, Any], Array]:
         features, pending = carry
@@ -70,10 +73,7 @@ def _chains(
         stream = output.streams[-1]
         return (drafter.next_features(stream)[:, None], output.pending), normed(stream, drafter.norm)
 
-    start = (
-        at(features_before, anchors).reshape(anchors.size, 1, -1),
-        drafter.stack.empty_pending(anchors.size, steps),
-    )
+    start = (root_features, drafter.stack.empty_pending(anchors.size, steps))
     _, hidden = jax.lax.scan(_rematerialised(step, prevent_cse=False), start, jnp.arange(steps))
     return hidden.swapaxes(0, 1)
 
@@ -100,10 +100,13 @@ def _blocks(
     batch = batch.replace(mask=jnp.ones_like(batch.mask))
 
     @_rematerialised
-    def run(layer: DecoderLayer, x: Array, context: KV) -> Array:
-        return layer(x, batch, RowKV(anchors - roots, context)).y
+    def run(layer: DecoderLayer, convolutions: LayerConvolutions | None, x: Array, context: KV) -> Array:
+        state = RowKV(anchors - roots, context)
+        if convolutions is None:
+            return layer(x, batch, state).y
+        return convolutions.around(layer, whole(x), batch, state, jnp.asarray(0))
 
     x = drafter.block_inputs(at(rows.tokens, anchors).ravel())
-    for layer, context in zip(drafter.stack.layers, contexts, strict=True):
-        x = run(layer, x, context)
+    for number, (layer, context) in enumerate(zip(drafter.stack.layers, contexts, strict=True)):
+        x = run(layer, drafter.convolutions[number] if isinstance(drafter, DFlash2) else None, x, context)
     return drafter.block_outputs(x)

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 from jaxtyping import Float, Int
 
+from specjax.training.objective import Params
 from specjax.training.rows import Packed, Rows
-from specjax.training.step import Params, Trainer
+from specjax.training.step import Trainer
 
 _BINS = 10
 _TEMPERATURES = 2 ** np.array(sorted(np.arange(-24, 25) / 8, key=abs))  # a tie goes to the one nearest 1
@@ -17,7 +18,7 @@ class Rounds(NamedTuple):
 
     accepted: Int[np.ndarray, "R"]
     following: Int[np.ndarray, "R"]  # tokens left in the answer after the root
-    odds: Float[np.ndarray, "R S"]  # the confidence head's logits; 0 without one
+    odds: Float[np.ndarray, "R S"] | None  # the confidence head's logits
 
     @property
     def tokens_a_pass(self) -> float:
@@ -43,22 +44,25 @@ def replay(trainer: Trainer, params: Params, held_out: Packed) -> Rounds:
                 if len(truth):
                     accepted_by_round.append(accepted)
                     following_by_round.append(following[root])
-                    odds_by_round.append(odds[row, root])
+                    if odds is not None:
+                        odds_by_round.append(odds[row, root])
                 root += accepted + 1
     return Rounds(
-        accepted=np.array(accepted_by_round), following=np.array(following_by_round), odds=np.array(odds_by_round)
+        accepted=np.array(accepted_by_round),
+        following=np.array(following_by_round),
+        odds=np.array(odds_by_round) if odds_by_round else None,
     )
 
 
 def _draft_everywhere(
     trainer: Trainer, params: Params, rows: Rows
-) -> tuple[Int[np.ndarray, "B T S"], Float[np.ndarray, "B T S"]]:
+) -> tuple[Int[np.ndarray, "B T S"], Float[np.ndarray, "B T S"] | None]:
     """The greedy drafts from each token of an answer, and the confidence head's logits for them."""
     size, length = rows.tokens.shape
     width = trainer.settings.anchors
     features = trainer.features(rows)
     drafts = np.zeros((size, length, trainer.spec.drafts), int)
-    odds = np.zeros(drafts.shape)
+    odds = None
     each_row = np.arange(size)[:, None]
     answers_first = np.argsort(rows.following == 0, 1, kind="stable").astype(np.int32)
     most_anchors = (rows.following > 0).sum(1).max()
@@ -67,6 +71,7 @@ def _draft_everywhere(
         guessed, confidence = trainer.guess(params, rows, features, anchors)
         drafts[each_row, anchors] = guessed
         if confidence is not None:
+            odds = np.zeros(drafts.shape) if odds is None else odds
             odds[each_row, anchors] = confidence
     return drafts, odds
 
@@ -77,6 +82,7 @@ def calibrate(rounds: Rounds) -> tuple[list[float], float, float]:
     The temperatures are fitted in order. Each is the one that brings the predicted chance that all drafts up to its
     own are accepted closest to how often they are.
     """
+    assert rounds.odds is not None
     temperatures = []
     errors_before = []
     errors_after = []

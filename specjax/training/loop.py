@@ -1,34 +1,33 @@
-"""A whole run: check the inputs, regenerate the answers, train, calibrate and export."""
+"""A whole run: check the inputs, have the answers written, train, calibrate and export."""
 
 import gc
 import logging
 import math
 import time
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from tqdm.auto import tqdm
 
 from specjax import loading
-from specjax.config.settings import Settings
-from specjax.drafters.block_layouts import CALIBRATION
+from specjax.drafters.own import OwnDrafter
 from specjax.errors import ConfigError
 from specjax.models.decoder import Decoder
-from specjax.training import drafter_spec
-from specjax.training.answers import Answerer, Conversation, split_prompts
-from specjax.training.files import fingerprint, write_json
+from specjax.training import beginning
+from specjax.training.answers import Answerer
+from specjax.training.board import Board
+from specjax.training.data import Split, read_data
+from specjax.training.files import fingerprint
 from specjax.training.folder import RunFolder, claim, predates
-from specjax.training.held_out import calibrate, replay
-from specjax.training.placement import devices
+from specjax.training.held_out import Rounds, calibrate, replay
 from specjax.training.rows import Packed
 from specjax.training.settings import TrainSettings
 from specjax.training.step import Trainer, TrainState
-from specjax.weights.checkpoint import Checkpoint
-from specjax.weights.precision import target_precision
-from specjax.weights.source import RandomWeights
+from specjax.training.target import Target, TargetInMemory
 
 log = logging.getLogger(__name__)
 
@@ -36,113 +35,128 @@ log = logging.getLogger(__name__)
 _FAMILY_DEFAULTS = "family defaults"
 
 
-def train(settings: TrainSettings) -> None:
+class Trained(NamedTuple):
+    folder: Path  # of the drafter
+    tokens_a_pass: float | None  # of a greedy chain on the held-out answers, if there are any
+
+
+def train(
+    settings: TrainSettings,
+    *,
+    records: Sequence[Any] | None = None,
+    drafter: OwnDrafter | None = None,
+    decoder: Decoder | None = None,
+) -> Trained:
+    """The keywords stand in for what the settings name: the data, a user's drafter, and the target's weights."""
     loading.prepare_jax()
-    # The kernels have no gradient, and a drafter borrows the target's head.
-    serving = Settings(**settings.target(), kernels="reference", max_images=0, context_length=settings.max_length)
-    model = loading.target_model(serving, context_setting="max_length")
-    config = model.config
-    target_precision(serving, model.format, loading.resolve_dtype(settings.dtype))  # fails now if they disagree
-    tokenizer = loading.load_tokenizer(serving)
-    with devices(settings.dp_size, settings.tp_size):  # fails now if they are missing, or cannot share out the heads
-        jax.eval_shape(lambda: Decoder(RandomWeights(settings.model_path, jnp.float32, "reference"), config))
-    prompts = split_prompts(settings, tokenizer, config.vocab_size)
+    board = Board(settings.tensorboard_dir)
+    target = Target(settings) if decoder is None else TargetInMemory(settings, decoder)
+    data = read_data(settings, target, records)
     output = Path(settings.output).expanduser()
     with_defaults = not predates(output, _FAMILY_DEFAULTS)
-    if settings.draft_model_path:
-        spec, tensors = drafter_spec.published(settings, config, as_first_released=not with_defaults)
-    else:
-        target_json = loading.target_json(serving)
-        spec = drafter_spec.designed(settings, target_json, _mask_token(tokenizer), with_defaults=with_defaults)
-        tensors = {}
+    begin = beginning.plan(settings, target, drafter, with_defaults=with_defaults)
+    if settings.export_only and not RunFolder(output).latest():
+        raise ConfigError(f"export_only is set, but {output} holds no checkpoint")
 
     start_from = settings.draft_model_path and fingerprint(settings.draft_model_path, settings.draft_model_revision)
-    target = fingerprint(settings.model_path, settings.revision)
-    identity = settings.identity() | {
-        "target": target,
-        "first drafter": start_from,
-        "data": prompts.digest(),
-    }
+    of_target = target.fingerprint()
+    identity = settings.identity() | {"target": of_target, "first drafter": start_from, "data": data.digest()}
     if with_defaults:
         identity[_FAMILY_DEFAULTS] = True
     with claim(output, identity, settings.defaults()) as folder:
-        answers = Path(settings.answers).expanduser() if settings.answers else folder.path / "answers"
-        with Answerer(settings, answers, target) as answerer:
-            held_out = answerer.answer(prompts.held_out, 0.0)
-            training = answerer.answer(prompts.training, settings.temperature)
-        del answerer
+        data = _answered(data, settings, of_target)
         gc.collect()  # the engine's weights go before the trainer's come
-
-        if not tensors:
-            checkpoint = Checkpoint(settings.model_path, jnp.bfloat16, revision=settings.revision)
-            own = drafter_spec.target_tensors(model.adapt(checkpoint), config)
-            counts = _counts(training, config.vocab_size)
-            tensors = drafter_spec.first_tensors(spec, own, counts, settings.seed)
-        packed, held = (Packed(part, settings.max_length, settings.seed) for part in (training, held_out))
-        if not len(packed) or not len(held):
-            raise ConfigError("the target ends its answers after one token, so there is nothing to draft")
-        log.info(
-            "Training %s on %d answers of %d tokens in all, for %.1f epochs",
-            spec.method,
-            len(training),
-            sum(len(tokens) - prompt for tokens, prompt in training),
-            settings.steps * settings.batch_size / len(packed),
-        )
-        with devices(settings.dp_size, settings.tp_size):
-            trainer = Trainer(settings, spec, loading.load_pair(serving, progress=True).target, tensors)
-            state = _run_steps(trainer, trainer.start(tensors), folder=folder, packed=packed, held=held)
-            _finish(trainer, state, folder=folder, held=held, frozen=tensors)
+        packed, held = (Packed(part, settings.max_length, settings.seed) for part in data)
+        if not len(packed) or (data.held_out and not len(held)):
+            raise ConfigError("the answers end after one token, so there is nothing to draft")
+        with jax.set_mesh(target.mesh):
+            loaded = target.load()
+            spec, tensors = begin(loaded, data.training)
+            log.info(
+                "Training %s on %d answers of %d tokens in all, for %.1f epochs",
+                spec.method,
+                len(data.training),
+                sum(int(conversation.in_answer.sum()) for conversation in data.training),
+                settings.steps * settings.batch_size / len(packed),
+            )
+            run = _Run(Trainer(settings, spec, loaded, tensors), tensors, folder=folder, packed=packed, held=held)
+            return run.finish(run.train(board))
 
 
-def _mask_token(tokenizer: Any) -> int:
-    ids = (tokenizer.mask_token_id, tokenizer.pad_token_id, tokenizer.eos_token_id, 0)
-    return next(token for token in ids if token is not None)
+def _answered(data: Split, settings: TrainSettings, target: str) -> Split:
+    folder = Path(settings.answers or Path(settings.output, "answers")).expanduser()
+    with Answerer(settings, folder, target) as answerer:
+        held_out = answerer.answer(data.held_out, 0.0)
+        return Split(training=answerer.answer(data.training, settings.temperature), held_out=held_out)
 
 
-def _counts(conversations: list[Conversation], vocab: int) -> np.ndarray:
-    counts = np.zeros(vocab, int)
-    for tokens, prompt_length in conversations:
-        np.add.at(counts, tokens[prompt_length:], 1)
-    return counts
+@dataclass
+class _Run:
+    trainer: Trainer
+    tensors: dict[str, Any]  # the drafter's at the start, with those that do not train
+    folder: RunFolder
+    packed: Packed
+    held: Packed
 
+    def train(self, board: Board) -> TrainState:
+        """From the newest checkpoint, if there is one."""
+        settings = self.trainer.settings
+        state = self.trainer.start(self.tensors)
+        done = self.folder.latest()
+        if done:
+            log.info("%s step %d", "Exporting" if settings.export_only else "Resuming from", done)
+            state = self.folder.restore(done, state)
+        if settings.export_only:
+            return state
+        self.folder.rewind(done)
+        shown: dict[str, str] = {}
+        steps = range(done + 1, settings.steps + 1)
+        bar = tqdm(steps, "Training", settings.steps, initial=done, unit="step", mininterval=1)
+        with bar, board.writing(first_step=done + 1) as show:
+            for step in bar:
+                state, metrics = self._step(state, step)
+                is_last = step == settings.steps
+                if len(self.held) and (is_last or step % settings.eval_every == 0):
+                    metrics["tokens_a_pass"] = self._evaluate(state, step)
+                self.folder.record({"step": step, **metrics})
+                show(step, metrics)
+                if is_last or step % settings.checkpoint_every == 0:
+                    self.folder.save(step, state)
+                shown |= {key: f"{metrics[key]:.2f}" for key in ("loss", "tokens_a_pass") if key in metrics}
+                bar.set_postfix(shown, refresh=False)
+        return state
 
-def _run_steps(trainer: Trainer, state: TrainState, *, folder: RunFolder, packed: Packed, held: Packed) -> TrainState:
-    settings = trainer.settings
-    done = folder.latest()
-    shown: dict[str, str] = {}
-    if done:
-        log.info("Resuming from step %d", done)
-        state = folder.restore(done, state)
-    folder.rewind(done)
-    steps = range(done + 1, settings.steps + 1)
-    with tqdm(steps, "Training", settings.steps, initial=done, unit="step", mininterval=1) as bar:
-        for step in bar:
-            start = time.perf_counter()
-            rows, anchors = packed.batch(step - 1, settings.batch_size, settings.anchors)
-            state, metrics = trainer.step(state, rows, anchors)
-            if not all(map(math.isfinite, metrics.values())):
-                raise ConfigError(f"the loss or its gradient is not finite at step {step}: try a lower learning_rate")
-            tokens = np.count_nonzero(rows.positions) + np.count_nonzero(rows.positions == 1)
-            metrics["tokens_per_second"] = round(tokens / (time.perf_counter() - start), 1)
-            last = step == settings.steps
-            if last or step % settings.eval_every == 0:
-                metrics["tokens_a_pass"] = replay(trainer, state.params, held).tokens_a_pass
-            folder.record({"step": step, **metrics})
-            if last or step % settings.checkpoint_every == 0:
-                folder.save(step, state)
-            shown |= {key: f"{metrics[key]:.2f}" for key in ("loss", "tokens_a_pass") if key in metrics}
-            bar.set_postfix(shown, refresh=False)
-    return state
+    def finish(self, state: TrainState) -> Trained:
+        rounds = replay(self.trainer, state.params, self.held) if len(self.held) else None
+        self._export(self.folder.path, state, rounds)
+        self.folder.plot()
+        if rounds is not None:
+            log.info("Held out: %.2f tokens a pass with a chain of %d", rounds.tokens_a_pass, self.trainer.spec.drafts)
+        settings = self.trainer.settings
+        own = f"--speculative-drafter {settings.drafter} " if settings.drafter else ""
+        log.info("Serve it with %s--speculative-draft-model-path %s", own, self.folder.path)
+        return Trained(self.folder.path, None if rounds is None else rounds.tokens_a_pass)
 
+    def _step(self, state: TrainState, step: int) -> tuple[TrainState, dict[str, float]]:
+        settings = self.trainer.settings
+        start = time.perf_counter()
+        rows, anchors = self.packed.batch(step - 1, settings.batch_size, settings.anchors)
+        state, metrics = self.trainer.step(state, rows, anchors)
+        if not all(map(math.isfinite, metrics.values())):
+            raise ConfigError(f"the loss or its gradient is not finite at step {step}: try a lower learning_rate")
+        tokens = np.count_nonzero(rows.positions) + np.count_nonzero(rows.positions == 1)
+        return state, metrics | {"tokens_per_second": round(tokens / (time.perf_counter() - start), 1)}
 
-def _finish(trainer: Trainer, state: TrainState, *, folder: RunFolder, held: Packed, frozen: dict[str, Any]) -> None:
-    config = dict(trainer.spec.config)
-    rounds = replay(trainer, state.params, held)
-    if config.get("enable_confidence_head"):
-        config[CALIBRATION], before, after = calibrate(rounds)
-        write_json(folder.path / "confidence.json", {"temperatures": config[CALIBRATION]})
-        log.info("Calibration error on the held-out rounds: %.3f, and %.3f once fitted to them", before, after)
-    drafter_spec.export(folder.path, config, frozen | jax.device_get(state.params))
-    folder.plot()
-    log.info("Held out: %.2f tokens a pass with a chain of %d", rounds.tokens_a_pass, trainer.spec.drafts)
-    log.info("Serve it with --speculative-draft-model-path %s", folder.path)
+    def _evaluate(self, state: TrainState, step: int) -> float:
+        rounds = replay(self.trainer, state.params, self.held)
+        if self.trainer.settings.keep_best and rounds.tokens_a_pass > self.folder.best_figure():
+            self._export(self.folder.best, state, rounds)
+            self.folder.mark_best(step, rounds.tokens_a_pass)
+        return rounds.tokens_a_pass
+
+    def _export(self, folder: Path, state: TrainState, rounds: Rounds | None) -> None:
+        temperatures = None
+        if rounds is not None and rounds.odds is not None:
+            temperatures, before, after = calibrate(rounds)
+            log.info("Calibration error on the held-out rounds: %.3f, and %.3f once fitted to them", before, after)
+        self.trainer.spec.export(folder, self.tensors | jax.device_get(state.params), temperatures)

@@ -1,6 +1,5 @@
 """How training lies on the serving mesh: rows over the data-parallel ranks, master weights over each rank's devices."""
 
-import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 
 from kernels_pallas import mesh
-from specjax.weights.sharding import make_mesh, per_rank, put
-
-
-def devices(dp: int, tp: int) -> Any:
-    """A context in which that mesh is set. One device needs none."""
-    return jax.set_mesh(make_mesh(dp=dp, tp=tp)) if dp * tp > 1 else contextlib.nullcontext()
+from specjax.weights.sharding import per_rank, put
 
 
 def by_rows(function: Callable[..., Any], summed: bool = False) -> Callable[..., Any]:
@@ -36,9 +30,9 @@ def by_rows(function: Callable[..., Any], summed: bool = False) -> Callable[...,
 
 
 def _where(x: Any) -> PartitionSpec:
-    """A matrix is split by rows over the tensor axis, if they divide evenly. All else is whole on every device."""
+    """Matrices are split by rows over the tensor axis, and stacks by matrices, if they divide. All else is whole."""
     shards = mesh.size(mesh.TP)
-    if shards > 1 and x.ndim == 2 and len(x) % shards == 0:
+    if shards > 1 and x.ndim >= 2 and len(x) % shards == 0:
         return PartitionSpec(mesh.TP)
     return PartitionSpec()
 

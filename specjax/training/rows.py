@@ -5,11 +5,34 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
-
-from specjax.training.answers import Conversation
+from jaxtyping import Bool, Int
 
 _OPEN_ROWS = 256  # the latest rows, in which a conversation looks for room
+
+
+class Conversation(NamedTuple):
+    tokens: Int[np.ndarray, "T"]  # the prompt, and then the answer
+    prompt_length: int
+    mask: Bool[np.ndarray, "T"] | None = None  # the answers' tokens, if other turns lie between them
+
+    @property
+    def is_answered(self) -> bool:
+        return len(self.tokens) > self.prompt_length
+
+    @property
+    def in_answer(self) -> Bool[np.ndarray, "T"]:
+        return np.arange(len(self.tokens)) >= self.prompt_length if self.mask is None else self.mask
+
+    @property
+    def following(self) -> Int[np.ndarray, "T"]:
+        """For a token of an answer, how many more that answer has; else 0."""
+        places = np.arange(len(self.tokens))
+        outside = np.where(self.in_answer, len(places), places)
+        next_outside = np.minimum.accumulate(outside[::-1])[::-1]
+        return np.maximum(next_outside - places - 1, 0)
+
+    def cut_to(self, length: int) -> "Conversation":
+        return Conversation(self.tokens[:length], self.prompt_length, None if self.mask is None else self.mask[:length])
 
 
 class Rows(NamedTuple):
@@ -30,7 +53,7 @@ class Packed:
         room: list[int] = []
         for conversation in conversations:
             size = len(conversation.tokens)
-            if size - conversation.prompt_length < 2:  # prefill gives the first token, so nothing is left to draft
+            if not conversation.following.any():  # prefill gives the first token, so nothing is left to draft
                 continue
             open_rows = range(len(room))[-_OPEN_ROWS:]
             row = next((i for i in open_rows if room[i] >= size), None)
@@ -55,11 +78,11 @@ class Packed:
             if index >= len(self):
                 continue
             start = 0
-            for ids, prompt_length in self.rows[index]:
-                end = start + len(ids)
-                tokens[row, start:end] = ids
-                positions[row, start:end] = np.arange(len(ids))
-                following[row, start + prompt_length : end] = np.arange(len(ids) - prompt_length)[::-1]
+            for conversation in self.rows[index]:
+                end = start + len(conversation.tokens)
+                tokens[row, start:end] = conversation.tokens
+                positions[row, start:end] = np.arange(end - start)
+                following[row, start:end] = conversation.following
                 start = end
         return Rows(tokens=tokens, positions=positions, following=following)
 

@@ -8,14 +8,15 @@ from specjax.config.fields import Checked, flag_of, setting
 from specjax.config.settings import MAX_NODES
 from specjax.errors import ConfigError
 
-METHODS = ("EAGLE3", "DFLASH", "DSPARK")
+METHODS = ("EAGLE3", "DFLASH", "DSPARK")  # of which a run can design a new drafter
+FINE_TUNED = ("NEXTN", "EAGLE", "PEAGLE", "DFLASH2", "DOMINO", "JETSPEC")  # which start from a checkpoint
 ARCHITECTURE = ("layers", "taps", "draft_vocab_size", "markov_rank", "mask_token_id")
 
 # These may change when a run resumes. Files are known by their contents, not by their names.
 _INCIDENTAL = (
     "model_path", "revision", "tokenizer_path", "chat_template", "data", "output", "answers", "draft_model_path",
     "draft_model_revision", "skip_long_prompts", "max_running_requests", "micro_batch_size", "dp_size", "tp_size",
-    "eval_every", "checkpoint_every", "model_family",
+    "eval_every", "checkpoint_every", "model_family", "given_answers", "keep_best", "tensorboard_dir", "export_only",
 )  # fmt: skip
 _OF_THE_TARGET = ("model_path", "revision", "model_family", "tokenizer_path", "chat_template", "dtype", "quantization")
 _ARCHITECTURE_OF = {
@@ -34,13 +35,19 @@ class TrainSettings(Checked):
     )
     tokenizer_path: str | None = setting(None, "the tokenizer, if not the target's")
     chat_template: str | None = setting(None, "a Jinja file to use in place of the tokenizer's chat template")
-    data: str = setting("", "prompts: Spec-Bench, ShareGPT or OpenAI-messages JSONL, or plain text")
+    data: str = setting("", "prompts or token ids: JSON lines, parquet, a folder of either, or plain text")
+    given_answers: bool = setting(False, "train on the data's own answers, and not on those that the target writes")
     output: str = setting("", "the run's folder, which ends as the drafter")
 
-    method: str | None = setting(None, "what to train (default: that of draft_model_path)", choices=METHODS)
+    method: str | None = setting(
+        None, "what to train (default: that of draft_model_path)", choices=METHODS + FINE_TUNED
+    )
+    drafter: str | None = setting(
+        None, "a drafter of your own with a loss, as module:name; the module is imported", names_code=True
+    )
     draft_model_path: str | None = setting(None, "a drafter to start from: a Hub id or a folder")
     draft_model_revision: str | None = setting(None, "its branch, tag or commit on the Hub")
-    drafts: int | None = setting(None, "a block's drafts, or EAGLE3's unrolled steps (default: 7)", high=MAX_NODES - 1)
+    drafts: int | None = setting(None, "the drafts after each root (default: the drafter's, or 7)", high=MAX_NODES - 1)
     layers: int | None = setting(None, "a block drafter's layers (default: 5)", high=64)
     taps: str | None = setting(None, "the target layers whose input is read, as in 2,18,33 (default: the recipe's)")
     draft_vocab_size: int | None = setting(None, "the most frequent tokens that EAGLE3 keeps (default: 32000)", low=32)
@@ -48,14 +55,14 @@ class TrainSettings(Checked):
     mask_token_id: int | None = setting(None, "fills a block (default: the mask, padding or end token)", low=0)
 
     max_length: int = setting(4096, "tokens in a row, into which whole conversations are packed", low=8)
-    max_new_tokens: int = setting(2048, "the most tokens in an answer", low=2)
+    max_new_tokens: int = setting(2048, "the most tokens in an answer that the target writes", low=2)
     temperature: float = setting(0.0, "of the training answers; held-out answers are greedy", low=0, high=10)
-    held_out: int = setting(64, "prompts that are set aside, to measure and calibrate on")
+    held_out: int = setting(64, "prompts that are set aside, to measure and calibrate on", low=0)
     skip_long_prompts: bool = setting(False, "leave out prompts that fill a row, which otherwise are an error")
     answers: str | None = setting(None, "a folder of answers that runs may share (default: inside the output)")
     max_running_requests: int | None = setting(None, "the engine's batch while it writes the answers", high=1024)
 
-    steps: int = setting(1000, "updates of the weights")
+    steps: int = setting(1000, "updates of the weights; a run goes on if it is given more")
     batch_size: int = setting(8, "rows in an update")
     micro_batch_size: int | None = setting(None, "rows that run at once; gradients add up (default: dp_size)")
     anchors: int = setting(512, "answer positions that are drafted from, at each visit to a row")
@@ -76,6 +83,9 @@ class TrainSettings(Checked):
     tp_size: int = setting(1, "devices that share out each layer")
     eval_every: int = setting(100, "steps between measurements on the held-out prompts")
     checkpoint_every: int = setting(100, "steps between checkpoints")
+    keep_best: bool = setting(False, "also export the drafter that did best on the held-out prompts, to OUTPUT/best")
+    tensorboard_dir: str | None = setting(None, "a folder in which to log the metrics for TensorBoard")
+    export_only: bool = setting(False, "export the newest checkpoint of a stopped run, and train no further")
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -91,17 +101,30 @@ class TrainSettings(Checked):
             raise ConfigError(f"anchors is {self.anchors}, but a row has only {self.max_length} tokens (max_length)")
         if self.draft_model_revision and not self.draft_model_path:
             raise ConfigError("draft_model_revision needs draft_model_path")
-        if not self.method and not self.draft_model_path:
-            raise ConfigError(f"set method to one of {', '.join(METHODS)}, or start from a draft_model_path")
+        if self.keep_best and not self.held_out:
+            raise ConfigError("keep_best needs held_out prompts to measure on")
+        self._check_method()
         self._check_architecture()
+
+    def _check_method(self) -> None:
+        if self.drafter and self.method:
+            raise ConfigError("a drafter of your own takes no method")
+        if self.drafter or self.draft_model_path or self.method == "NEXTN":
+            return
+        if not self.method:
+            raise ConfigError(
+                f"set method to one of {', '.join(METHODS)} or NEXTN, start from a draft_model_path, or name a drafter"
+            )
+        if self.method not in METHODS:
+            raise ConfigError(f"{self.method} can only be fine-tuned: give the drafter as draft_model_path")
 
     def _check_architecture(self) -> None:
         given = [name for name in ARCHITECTURE if getattr(self, name) is not None]
         for name in given:
             if self.draft_model_path:
                 raise ConfigError(f"{name} is fixed by the drafter in draft_model_path: leave it out")
-            if name not in _ARCHITECTURE_OF[str(self.method)]:
-                raise ConfigError(f"{name} does not apply to {self.method}")
+            if name not in _ARCHITECTURE_OF.get(str(self.method), ()):
+                raise ConfigError(f"{name} does not apply to {self.method or 'a drafter of your own'}")
         if self.taps is not None and not all(part.strip().isdecimal() for part in self.taps.split(",")):
             raise ConfigError(f"taps must be layer numbers with commas between them, got {self.taps!r}")
 
@@ -115,7 +138,8 @@ class TrainSettings(Checked):
 
     def identity(self) -> dict[str, Any]:
         """The settings that make one run another."""
-        return {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+        values = {name: value for name, value in dataclasses.asdict(self).items() if name not in _INCIDENTAL}
+        return values | {"drafter": self.drafter and self.drafter.rpartition(":")[2]}  # its module may move
 
     def defaults(self) -> dict[str, Any]:
         """What stored runs that lack a setting ran with. So a new setting's default must leave training as it was."""

@@ -28,7 +28,7 @@ from tests.support.checkpoints import (
     save_model,
     with_latent_attention,
 )  # fmt: skip
-from tests.support.conformance import QWEN
+from tests.support.conformance import LLAMA, QWEN
 from tests.support.draft_variants import MASK, QWEN3, RANK, block, eagle3, speculators
 from tests.support.families import (
     CONFIGS,
@@ -377,7 +377,7 @@ def test_a_checkpoint_without_its_mtp_layer_still_loads(tmp_path):
     "settings, message",
     [
         ({"speculative_algorithm": "NEXTN"}, "has no MTP layer"),
-        ({"speculative_algorithm": "NEXTN", "speculative_draft_model_path": "other"}, "target's checkpoint"),
+        ({"speculative_algorithm": "NEXTN", "speculative_draft_model_path": LLAMA}, "is a STANDALONE draft"),
         ({"ep_size": 2}, "has no experts"),
     ],
 )

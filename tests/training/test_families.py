@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import specjax
+from specjax.drafters.examples import at
 from specjax.layers.attention import AttentionConfig
 from specjax.layers.decoder_layer import LayerConfig
 from specjax.layers.mlp import MLPConfig
@@ -14,12 +15,11 @@ from specjax.layers.packed import weight_format
 from specjax.layers.stack import Stack
 from specjax.models.registry import read_config, read_model
 from specjax.training import drafter_spec, loop
-from specjax.training.answers import Conversation
 from specjax.training.attention import check_differentiable
 from specjax.training.features import read
-from specjax.training.forward import at, draft_hidden
+from specjax.training.forward import draft_hidden
 from specjax.training.losses import draft_logits
-from specjax.training.rows import Packed
+from specjax.training.rows import Conversation, Packed
 from specjax.training.settings import TrainSettings
 from specjax.training.step import Trainer
 from specjax.weights.checkpoint import Checkpoint
@@ -77,7 +77,7 @@ def test_a_drafter_learns_an_answer_and_serves_it(name, method, tmp_path):
     assert losses[-1] < 0.8 * losses[0]
 
     (tmp_path / "draft").mkdir()
-    drafter_spec.export(tmp_path / "draft", spec.config, tensors | state.params)
+    spec.export(tmp_path / "draft", tensors | state.params)
     pair = specjax.load(folder, speculative_draft_model_path=tmp_path / "draft", dtype="float32")
     _, tree = specjax.draft(pair, *prefilled(pair, [PROMPT], max_new_tokens=8), specjax.Shape.chain(2))
     assert tree.tokens[0].tolist() == answer[:3]

@@ -22,11 +22,10 @@ from specjax.bench.shapes import TARGETS
 from specjax.models.registry import read_config
 from specjax.train import parse
 from specjax.training import drafter_spec
-from specjax.training.answers import Conversation
 from specjax.training.folder import RunFolder, claim
 from specjax.training.held_out import Rounds, calibrate
 from specjax.training.loop import train
-from specjax.training.rows import Packed
+from specjax.training.rows import Conversation, Packed
 from specjax.training.settings import ARCHITECTURE
 from specjax.weights.checkpoint import Checkpoint
 from tests.support.conformance import CONFORMANCE, EOS, QWEN, draft_path, expected, outputs_of, prompts_of
@@ -63,7 +62,12 @@ def shapes_in(folder):
         (["--dp-size", 3], [], "must divide micro_batch_size"),
         (["--tp-size", 64], [], "need 64 devices"),
         (["--tp-size", 3], LINES[:80], "tp_size 3 cannot share out 4 heads"),
-        (["--method", "eagle"], [], "choose from EAGLE3, DFLASH, DSPARK"),
+        (["--method", "medusa"], [], "choose from EAGLE3, DFLASH, DSPARK"),
+        (["--method", "domino"], [], "DOMINO can only be fine-tuned"),
+        (["--keep-best", "--held-out", 0], [], "keep_best needs held_out"),
+        (["--export-only"], LINES[:80], "holds no checkpoint"),
+        (["--given-answers"], LINES[:80], "line 1: there is no answer"),
+        (["--tensorboard-dir", "s3://logs"], LINES[:80], "must be a local folder"),
     ],
 )
 def test_bad_input_fails_before_anything_is_written(more, lines, message, tmp_path):
@@ -75,7 +79,7 @@ def test_bad_input_fails_before_anything_is_written(more, lines, message, tmp_pa
 @pytest.mark.parametrize(
     ("draft", "more", "message"),
     [
-        ("eagle-safeailab", [], "holds the method EAGLE, and only EAGLE3, DFLASH, DSPARK can be trained"),
+        ("../targets/tiny-llama", [], "holds the method STANDALONE, and only EAGLE3, DFLASH, .* can be trained"),
         ("dflash-zlab", ["--method", "dspark"], "method is DSPARK, but .* is a DFLASH draft"),
         ("dflash-zlab", ["--drafts", 5], "drafts is 5, but a block of .* holds 7"),
     ],
@@ -109,7 +113,7 @@ def test_the_export_has_the_tensors_of_the_authors_layout(like, tmp_path):
     checkpoint = Checkpoint(QWEN, "float32")
     target = drafter_spec.target_tensors(checkpoint, read_config(QWEN_CONFIG, ""))
     tensors = drafter_spec.first_tensors(spec, target, np.arange(768) % 3, 0)
-    drafter_spec.export(tmp_path, spec.config, tensors)
+    spec.export(tmp_path, tensors)
     assert shapes_in(tmp_path) == shapes_in(draft_path(like))
     stored = load_file(tmp_path / "model.safetensors")
     if "d2t" in stored:
@@ -125,13 +129,13 @@ def test_an_epoch_holds_each_conversation_once_and_anchors_lie_in_answers(sizes,
     texts = [Conversation(100 * (i + 1) + np.arange(prompt + new), prompt) for i, (prompt, new) in enumerate(sizes)]
     packed = Packed(texts, 16)
     rows, picked = packed.batch(3, len(packed), anchors)
-    assert sorted(rows.tokens[rows.tokens > 0]) == sorted(np.concatenate([tokens for tokens, _ in texts]))
+    assert sorted(rows.tokens[rows.tokens > 0]) == sorted(np.concatenate([text.tokens for text in texts]))
     assert (rows.positions == rows.tokens % 100).all()
     for tokens, following, places in zip(rows.tokens, rows.following, picked, strict=True):
         assert len(set(places)) == anchors
         assert (following[places] > 0).sum() == min(anchors, (following > 0).sum())
         for place in np.flatnonzero(following):
-            text, prompt = texts[tokens[place] // 100 - 1]
+            text, prompt, _ = texts[tokens[place] // 100 - 1]
             assert tokens[place] % 100 >= prompt
             assert tokens[place + following[place]] == text[-1]
 

@@ -11,14 +11,13 @@ from safetensors.numpy import load_file
 from scipy.special import expit, log_softmax
 
 import specjax
-from specjax.training import attention, step
-from specjax.training.answers import Conversation
+from specjax.drafters.examples import at
+from specjax.training import attention, losses, step
 from specjax.training.drafter_spec import published
-from specjax.training.forward import at, draft_hidden
+from specjax.training.forward import draft_hidden
 from specjax.training.held_out import replay
 from specjax.training.losses import draft_logits
-from specjax.training.placement import devices
-from specjax.training.rows import Packed
+from specjax.training.rows import Conversation, Packed
 from specjax.training.settings import TrainSettings
 from tests.support import direct
 from tests.support.checkpoints import PROMPT, draw, model_shapes, save
@@ -108,7 +107,7 @@ def variant(tmp_path_factory):
 def direct_loss(draft, target, eagle, taps, options):
     """The recipes as the papers give them, one root at a time."""
     ids, total, weight = draft.borrow(target), 0, 0
-    for tokens, prompt in TEXTS:
+    for tokens, prompt, _ in TEXTS:
         streams, text = target.streams(tokens), tokens.tolist()
         probs = np.exp(log_softmax(target.linear("lm_head", streams[-1])[:, ids], 1))
         for root in range(prompt, len(text) - 1):
@@ -151,7 +150,7 @@ def gradient_of(target, draft, **options):
 @pytest.mark.parametrize("name", ["speculators-every-norm", "zlab-last-tap-window", "rnn-calibrated"])
 def test_loss_and_gradient_match_a_direct_computation(name, variant, monkeypatch):
     # In several blocks of anchors, with padding, and a row at a time.
-    monkeypatch.setattr(step, "MAX_LOGITS", 700)
+    monkeypatch.setattr(losses, "MAX_LOGITS", 700)
     monkeypatch.setattr(attention, "MAX_SCORES", 1200)
     target, draft, direct_loss = variant(name)
     loss, gradient = gradient_of(target, draft, micro_batch_size=1)
@@ -169,7 +168,7 @@ def test_loss_and_gradient_match_a_direct_computation(name, variant, monkeypatch
 def test_a_mesh_gives_one_devices_loss_and_gradient(name, dp, tp, variant):
     target, draft, direct_loss = variant(name)
     _, wanted = gradient_of(target, draft)
-    with devices(dp, tp):
+    with jax.set_mesh(specjax.make_mesh(dp=dp, tp=tp)):
         loss, gradient = gradient_of(target, draft, dp_size=dp, tp_size=tp)
     assert loss == pytest.approx(direct_loss(), rel=1e-5)
     for key, x in wanted.items():

@@ -9,7 +9,7 @@ import pytest
 from specjax.engine.inputs import prompt_ids as module
 from specjax.engine.inputs.prompt_ids import prompt_ids
 from specjax.prompts import read_prompts
-from specjax.training.answers import split_prompts
+from specjax.training.data import read_data
 from specjax.training.files import digest
 from tests.support.scripted_engine import tiny_tokenizer
 
@@ -58,11 +58,14 @@ def test_a_template_that_shows_neither_is_named(data, monkeypatch):
 @pytest.mark.parametrize("text", [WITH_TOOLS, "Go;;ok;Thanks;"], ids=["now", "release 0.1.0"])
 def test_a_stored_run_goes_on_with_the_prompts_that_it_began_with(data, tmp_path, text):
     tokenizer = tokenizer_with()
-    settings = SimpleNamespace(data=data, output=tmp_path, max_length=99, held_out=0, seed=0)
+    settings = SimpleNamespace(data=data, output=tmp_path, max_length=99, held_out=0, seed=0, given_answers=False)
+    target = SimpleNamespace(
+        tokenizer=tokenizer, config=SimpleNamespace(vocab_size=len(tokenizer)), writes_answers=True
+    )
 
     def training_prompt():
-        (ids,), _ = split_prompts(settings, tokenizer, len(tokenizer))
-        return tokenizer.decode(ids)
+        (conversation,), _ = read_data(settings, target)
+        return tokenizer.decode(conversation.tokens)
 
     assert training_prompt() == WITH_TOOLS
     stored = digest([np.asarray(tokenizer.encode(text), np.int32).tobytes()])
