@@ -13,15 +13,13 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeVar
 
-import numpy as np
-from jaxtyping import Int
-
 from specjax.engine import jobs
+from specjax.engine.inputs.grammar_tokens import Bits
 from specjax.engine.request import Request
 from specjax.limits import GRAMMAR_SECONDS_A_TOKEN, GRAMMAR_SPARE_SECONDS
 
 T = TypeVar("T")
-Masks = Int[np.ndarray, "N words"]
+Masks = list[Bits]  # for each node
 _Kind = Literal["advance", "mask"]
 
 PATIENCE = 0.02  # seconds that the other requests wait for a grammar
@@ -189,6 +187,5 @@ def _advance(request: Request, run: list[int], pace: _Pace, forced_tokens: int) 
 
 def _mask(request: Request, tokens: Sequence[int], parents: Sequence[int], forced_tokens: int) -> Masked:
     assert request.grammar
-    masks = np.zeros((len(tokens), len(request.grammar.allowed())), np.int32)
-    request.grammar.mask(tokens, parents, masks)
+    masks = request.grammar.masks(tokens, parents)
     return Masked(masks, request.grammar.forced_after_drafts(tokens, parents, masks, forced_tokens))

@@ -47,7 +47,7 @@ def _masks_for(seq: Sequence, tokens: list[int], parents: list[int]) -> Masks:
     assert seq.request.grammar
     known = seq.masks_at_its_root
     if not known:
-        return seq.request.grammar.allowed()[None]
+        return [seq.request.grammar.allowed()]
     shared = 1
     most = min(len(tokens), len(known.tokens))
     while shared < most and (tokens[shared], parents[shared]) == (known.tokens[shared], known.parents[shared]):

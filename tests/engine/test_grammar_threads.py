@@ -121,7 +121,7 @@ def test_a_grammar_that_is_late_in_every_round_still_gets_on(monkeypatch):
     assert request.output == continuation(PROMPT, 20)
 
 
-def test_a_request_that_is_preempted_while_it_waits_for_its_grammar_loses_no_token(monkeypatch):
+def test_a_request_that_is_preempted_while_it_waits_for_its_grammar_loses_no_token_and_blocks_no_other(monkeypatch):
     work = HeldBack(monkeypatch)
     loop = make_loop(tokens=200)
     request = make_request(PROMPT, 20, grammar=Listening())
@@ -129,8 +129,11 @@ def test_a_request_that_is_preempted_while_it_waits_for_its_grammar_loses_no_tok
     while not work.waiting:
         loop.step()
     loop.ranks.schedulers[0].preempt()
-    loop.step()
-    assert (loop.ranks.num_waiting, request.output) == (1, [])
+    other = make_request(PROMPT, 5)
+    loop.add(other)
+    for _ in range(20):
+        loop.step()
+    assert (loop.ranks.num_waiting, request.output, other.output) == (1, [], continuation(PROMPT, 5))
     while loop.busy:
         work.release()
         loop.step()

@@ -169,7 +169,7 @@ class Listening(Grammar):
     error = None
 
     def __init__(self):
-        super().__init__(types.SimpleNamespace(end_ids=()))
+        super().__init__(types.SimpleNamespace(end_ids=(), nothing=np.zeros(3, np.int32)))
         self.text = []
 
     def copy(self):

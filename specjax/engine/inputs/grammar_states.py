@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-from jaxtyping import Int
 
 from specjax.engine.inputs.grammar_tokens import Bits, GrammarTokens, has_bit, only_bit
 
@@ -47,22 +46,24 @@ class Grammar(abc.ABC):
     @abc.abstractmethod
     def pop(self) -> None: ...
 
-    def mask(self, tokens: Sequence[int], parents: Sequence[int], allowed: Int[np.ndarray, "N words"]) -> None:
-        """Fills in the root's row and those of the drafts that are legal. No walk reaches the others."""
-        children: list[list[int]] = [[] for _ in allowed]
+    def masks(self, tokens: Sequence[int], parents: Sequence[int]) -> list[Bits]:
+        """For each node, what may follow it. Nothing may follow an illegal draft, or one that ends the output."""
+        masks = [self._tokens.nothing] * len(tokens)
+        children: list[list[int]] = [[] for _ in tokens]
         for node in range(1, len(tokens)):
             children[parents[node]].append(node)
 
         def visit(node: int) -> None:
-            allowed[node] = self.allowed()[: allowed.shape[1]]
+            masks[node] = self.allowed()
             for child in children[node]:
                 token = tokens[child]
-                if has_bit(allowed[node], token) and token not in self._tokens.end_ids:
+                if has_bit(masks[node], token) and token not in self._tokens.end_ids:
                     self.push(token)
                     visit(child)
                     self.pop()
 
         visit(0)
+        return masks
 
     def forced(self, most: int) -> list[int]:
         """Up to `most` tokens, each of which is the only one allowed after those before it. No end token is one."""
@@ -78,9 +79,9 @@ class Grammar(abc.ABC):
         return tokens
 
     def forced_after_drafts(
-        self, tokens: Sequence[int], parents: Sequence[int], allowed: Int[np.ndarray, "N words"], most: int
+        self, tokens: Sequence[int], parents: Sequence[int], allowed: Sequence[Bits], most: int
     ) -> list[int]:
-        """The best legal path of a tree that `mask` has seen, and what is forced after it. Empty if nothing is."""
+        """The best legal path of a tree with these `masks`, and what is forced after it. Empty if nothing is."""
         path: list[int] = []
         last = 0
         for node in range(1, len(tokens)):
@@ -137,7 +138,7 @@ class Matcher(Grammar):
         self._turn = threading.Lock()
         self._accepted: list[int] = []  # this and the next hold tokens as llguidance knows them
         self._drafts: list[int] = []
-        self._masks = [_mask_of(matcher)]  # the root's and each draft's; None from where a limit was hit
+        self._masks = [_mask_of(matcher, tokens)]  # the root's and each draft's; None from where a limit was hit
 
     @property
     def error(self) -> str | None:
@@ -165,7 +166,7 @@ class Matcher(Grammar):
         token = self._tokens.as_allowed(token, mask)
         self._accepted.append(token)
         with self._turn:
-            mask = _mask_after(self._matcher, token)
+            mask = _mask_after(self._matcher, token, self._tokens)
             if self._scout and not self._scout.consume_token(token):
                 self._scout = None
         if mask is None:  # perhaps only because a copy hit a limit
@@ -180,7 +181,7 @@ class Matcher(Grammar):
             return
         self._drafts.append(self._tokens.as_allowed(token, mask))
         with self._turn:
-            mask = _mask_after(self._scout, self._drafts[-1]) if self._scout else None
+            mask = _mask_after(self._scout, self._drafts[-1], self._tokens) if self._scout else None
         if mask is None:
             scout, mask = self._replay()
             self._scout = None if mask is None else scout
@@ -196,20 +197,22 @@ class Matcher(Grammar):
     def _replay(self) -> tuple[Any, Bits | None]:
         """A new matcher, taken along the accepted tokens and the drafts as plain decoding would, and its last mask."""
         matcher = self._build()
-        mask = _mask_of(matcher)
+        mask = _mask_of(matcher, self._tokens)
         for token in (*self._accepted, *self._drafts):
-            mask = _mask_after(matcher, token)
+            mask = _mask_after(matcher, token, self._tokens)
         return matcher, mask
 
 
-def _mask_of(matcher: Any) -> Bits | None:
-    mask = np.frombuffer(matcher.compute_bitmask(), np.int32)
+def _mask_of(matcher: Any, tokens: GrammarTokens) -> Bits | None:
+    mask = np.empty(tokens.guide_words, np.int32)
+    # `compute_bitmask` takes ten times as long, to make bytes. This call checks the size.
+    matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
     return None if matcher.is_error() else mask
 
 
-def _mask_after(matcher: Any, token: int) -> Bits | None:
+def _mask_after(matcher: Any, token: int, tokens: GrammarTokens) -> Bits | None:
     matcher.consume_token(token)
-    return _mask_of(matcher)
+    return _mask_of(matcher, tokens)
 
 
 def brief(message: str) -> str:

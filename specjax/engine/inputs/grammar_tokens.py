@@ -22,7 +22,7 @@ _PIECE = 4096  # bytes of forced text tokenised at once, which holds the interpr
 
 
 def has_bit(bits: Bits, token: int) -> bool:
-    return 0 <= token < 32 * len(bits) and bool(bits[token >> 5] >> (token & 31) & 1)
+    return 0 <= token < 32 * len(bits) and bool(bits.item(token >> 5) >> (token & 31) & 1)
 
 
 def only_bit(bits: Bits) -> int | None:
@@ -56,7 +56,9 @@ class GrammarTokens:
         self.eos_token_id = end_ids[0]
         self.bos_token_id = None
         self.guide = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=list(end_ids))
+        self.guide_words = cdiv(len(self.tokens), 32)  # in one of its masks
 
+        self.nothing: Bits = np.zeros(self._words, np.int32)
         self.everything: Bits = np.full(self._words, -1, np.int32)
         self.all_but_the_end: Bits = ~self.only(*end_ids)
 

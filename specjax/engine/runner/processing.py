@@ -105,7 +105,8 @@ class LogitsProcessing:
             self._mask_buffers[number, size] = np.zeros((self._plan.ranks * size.rows, self._words), np.int32)
         buffer = self._mask_buffers[number, size]
         for root, masks in masked:
-            buffer[root : root + len(masks)] = masks[:, : self._words]
+            for row, mask in enumerate(masks, root):
+                buffer[row] = mask[: self._words]
         self._launch(masks_key(size), buffer)
 
     def _describe(self, count: int, taken: Mapping[int, Due]) -> Buffer:

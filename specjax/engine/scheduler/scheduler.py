@@ -55,9 +55,14 @@ class Scheduler:
     def admit(self, worth_waiting: int) -> list[Sequence]:
         """Starts whoever fits. A request waits for one that is about to cache that many more of its tokens."""
         admitted = []
+        passed_over = []
         while self.waiting:
             request = self.waiting.first()
-            if request is self._blocked or request.awaits_grammar:  # a preempted one may have a run to come
+            if request.awaits_grammar:  # it was preempted, and may have a run to come
+                self.waiting.remove(request)
+                passed_over.append(request)
+                continue
+            if request is self._blocked:
                 break
             seq = self._try_to_start(request, worth_waiting)
             if seq is None:
@@ -66,6 +71,8 @@ class Scheduler:
             self.waiting.start(request)
             self.running[request] = seq
             admitted.append(seq)
+        for request in reversed(passed_over):
+            self.waiting.put_back(request)
         return [seq for seq in admitted if self.is_running(seq)]
 
     def prefilling(self) -> list[Sequence]:

@@ -27,7 +27,7 @@ class MaskedTree(NamedTuple):
     length: int  # the request's, up to and including the root
     tokens: list[int]
     parents: list[int]
-    masks: Int[np.ndarray, "N words"]
+    masks: list[Int[np.ndarray, "words"]]
 
 
 @dataclass(eq=False, kw_only=True)

@@ -29,8 +29,7 @@ def compiled(**params):
 
 
 def masks(grammar, tokens=(0,), parents=(0,)):
-    allowed = np.zeros((len(tokens), VOCAB // 32), np.int32)
-    grammar.mask(tokens, parents, allowed)
+    allowed = grammar.masks(tokens, parents)
     return [np.flatnonzero(np.unpackbits(row.view(np.uint8), bitorder="little")).tolist() for row in allowed]
 
 
@@ -76,8 +75,7 @@ def test_what_is_forced_after_a_trees_best_legal_path():
     a, b, one = TOKENIZER.convert_tokens_to_ids(["a", "b", "1"])
 
     def after(tokens, parents, most=16):
-        allowed = np.zeros((len(tokens), VOCAB // 32), np.int32)
-        grammar.mask(tokens, parents, allowed)
+        allowed = grammar.masks(tokens, parents)
         return TOKENIZER.decode(grammar.forced_after_drafts(tokens, parents, allowed, most))
 
     before = masks(grammar)
