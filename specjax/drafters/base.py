@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 from kernels_pallas.accept import gumbel, largest, top_k
 from kernels_pallas.backend import Backend
 from specjax.drafters.examples import Examples
+from specjax.drafters.penalties import Tallied
 from specjax.drafters.tree import PLAIN, Shape, Tree
 from specjax.errors import ConfigError
 from specjax.layers.cache import Cache, CacheConfig
@@ -76,6 +77,12 @@ class Context:
     images: ImageTable | None = None
     target_cache: Cache | None = None  # to be read only, by a drafter that attends to the target's own keys
     window_table: Int[Array, "B W"] | None = None  # of that cache's sliding layers, if they have their own pool
+    penalties: Tallied | None = None  # which `rank` applies
+
+    @property
+    def text_lengths(self) -> Int[Array, "B"]:
+        """With the root; 0 in a row that is not live."""
+        return jnp.where(self.live, self.lengths + 1, 0)
 
     def rank(
         self,
@@ -86,11 +93,12 @@ class Context:
     ) -> Candidates:
         """The k tokens that the target is likeliest to pick `depth` positions after the root.
 
-        A sampled request's candidates are ranked with the very noise that the target will use there.
+        A sampled request's candidates are ranked with the very noise that the target will use there, and under its
+        penalties for the text up to the root.
         `ids` gives the target's id for each logit, if the draft's vocabulary is smaller.
         """
         pick = functools.partial(top_k, k=k, backend=self.backend)
-        ranked = self._ranked(logits, depth, jnp.arange(logits.shape[-1]) if ids is None else ids, pick)
+        ranked = self._ranked(logits, depth, ids, pick)
         return ranked if ids is None else ranked._replace(tokens=ids[ranked.tokens])
 
     def rank_among(
@@ -104,16 +112,18 @@ class Context:
         self,
         logits: Float[Array, "B W C"],
         depth: int | Array,
-        ids: Int[Array, "*#BW C"],
+        ids: Int[Array, "*#BW C"] | None,
         pick: Callable[[Array], tuple[Array, Array]],
     ) -> Candidates:
         """Its `tokens` are indices into `logits`."""
         logits = jnp.where(jnp.isnan(logits), 0, logits.clip(-1e9, 1e9))
+        if self.penalties is not None:
+            logits = self.penalties.apply(logits, ids)
         root = self.lengths[:, None]
         depths = jnp.reshape(depth, (1, -1))
         # Rejection sampling may not meet a draw again in a later round, so its keys belong to this root.
         keys = self.sampling.keys(root, stream=3 * depths) if self.rejection else self.sampling.keys(root + depths)
-        noise = gumbel(keys[..., :1], keys[..., 1:], ids)
+        noise = gumbel(keys[..., :1], keys[..., 1:], jnp.arange(logits.shape[-1]) if ids is None else ids)
         temperature = self.sampling.temperature[:, None, None]
         scaled = logits / jnp.where(temperature > 0, temperature, 1)
         noisy = scaled + jnp.where(temperature > 0, noise, 0)

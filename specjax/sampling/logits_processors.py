@@ -5,14 +5,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from specjax.drafters.base import Context
+from specjax.drafters.penalties import IN_OUTPUT, Penalties
 from specjax.drafters.tree import Tree
 from specjax.layers.batch import ForwardBatch
-from specjax.rounding import cdiv
 from specjax.sampling.columns import Columns, edit_columns
 from specjax.sampling.metadata import SamplingMetadata, request_of_each_row
-
-_BLOCK = 256  # tokens of history counted at a time
-_IN_OUTPUT = 2
 
 
 def process_logits(
@@ -65,50 +62,18 @@ def _penalise(
     owner: Int[Array, "T"],
     drafts: Int[Array, "T N"],
 ) -> Float[Array, "T V"]:
-    def penalised(logits: Array, tally: Array) -> Array:
-        in_output = tally // _IN_OUTPUT
-        repetition = jnp.where(tally > 0, metadata.repetition_penalty[owner, None], 1)
-        frequency = metadata.frequency_penalty[owner, None] * in_output
-        presence = jnp.where(in_output > 0, metadata.presence_penalty[owner, None], 0)
-        return jnp.where(logits > 0, logits / repetition, logits * repetition) - (frequency + presence)
-
-    tally = _tally_history(metadata, context, columns)
-    by_history = penalised(logits, tally[owner])
+    penalties = metadata.penalties
+    tally = penalties.tally(context.history, context.text_lengths, width=columns.width, column_of=columns.of)
+    of_rows = Penalties(*(own[owner] for own in penalties))
+    by_history = of_rows.apply(logits, tally[owner])
     if drafts.shape[1] == 1:
         return by_history
 
     # A row's drafts change few of its logits, so those are made apart and put in their places.
     ids = jnp.maximum(drafts, 0)
     in_drafts = (drafts[:, :, None] == drafts[:, None]).sum(-1)
-    of_drafts = penalised(logits[_cells(logits, ids)], tally[owner[:, None], ids] + _IN_OUTPUT * in_drafts)
+    of_drafts = of_rows.apply(logits[_cells(logits, ids)], tally[owner[:, None], ids] + IN_OUTPUT * in_drafts)
     return by_history.at[_cells(logits, drafts)].set(of_drafts, mode="drop")
-
-
-def _tally_history(metadata: SamplingMetadata, context: Context, columns: Columns) -> Int[Array, "B V"]:
-    """For each token, `_IN_OUTPUT` times its count in the output up to the root, plus 1 if it is in the prompt."""
-    penalised = (metadata.frequency_penalty != 0) | (metadata.presence_penalty != 0)
-    penalised |= metadata.repetition_penalty != 1
-    ends = jnp.where(context.live & penalised, context.lengths + 1, 0)
-    requests = jnp.arange(len(ends))[:, None]
-    width = context.history.shape[1]
-    vocab = columns.width
-
-    def count(positions: Array, counts: Array) -> Array:
-        tokens = columns.of(context.history.take(positions, 1, mode="clip"))
-        tokens = jnp.where((positions < ends[:, None]) & (tokens >= 0), tokens, vocab)
-        in_prompt = positions < metadata.prompt_lengths[:, None]  # these come first, so no count is overwritten
-        counts = counts.at[requests, jnp.where(in_prompt, tokens, vocab)].set(1, mode="drop")
-        return counts.at[requests, jnp.where(in_prompt, vocab, tokens)].add(_IN_OUTPUT, mode="drop")
-
-    def count_block(block: Array, counts: Array) -> Array:
-        return count(block * _BLOCK + jnp.arange(_BLOCK), counts)
-
-    # For a GPU the host runs the loop, and so would wait for the whole forward pass.
-    return jax.lax.platform_dependent(
-        jnp.zeros((len(ends), vocab), jnp.int32),
-        cuda=lambda zeros: count(jnp.arange(width), zeros),
-        default=lambda zeros: jax.lax.fori_loop(0, cdiv(ends.max(), _BLOCK), count_block, zeros),
-    )
 
 
 def _texts(

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from specjax.drafters.penalties import Penalties
 from specjax.layers.batch import ForwardBatch
 
 # (logits, text, length, arguments) -> logits. The first `length` tokens of the text are prompt and output so far.
@@ -36,6 +37,10 @@ class SamplingMetadata:
     # The host does not send these two with each round.
     grammar_masks: Int[Array, "T words"] | None = None  # for each row of logits, a bit for each token that may follow
     processors: tuple[Processor, ...] = field(default=(), metadata={"static": True})
+
+    @property
+    def penalties(self) -> Penalties:
+        return Penalties(self.prompt_lengths, self.frequency_penalty, self.presence_penalty, self.repetition_penalty)
 
 
 def request_of_each_row(forward_batch: ForwardBatch) -> Int[Array, "T"]:

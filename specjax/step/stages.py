@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from specjax.drafters.base import Context
+from specjax.drafters.penalties import Penalties
 from specjax.drafters.tree import Shape, Tree
 from specjax.layers.batch import ForwardBatch, Packing, join_rows
 from specjax.sampling.accept import sample_nodes, sample_processed_nodes
@@ -23,8 +24,8 @@ from specjax.step.given import GivenTokens, with_given_tokens
 from specjax.step.held import Held
 from specjax.step.multimodal import images_among
 from specjax.step.prefill import batch_of_chunk, take_in_chunk
+from specjax.step.propose import propose_trees
 from specjax.step.state import Batch, Chunk, Pair, Round, State, context_of
-from specjax.step.steps import draft
 from specjax.step.verify import SampledTree, batch_of_trees, packing_of, trim_trees
 
 
@@ -44,6 +45,7 @@ def draft_trees(
     *,
     wanted: Bool[Array, "B"],
     given: GivenTokens | None,
+    penalties: Penalties | None,
     shape: Shape,
     nodes: int,
     steps: int,
@@ -55,7 +57,7 @@ def draft_trees(
     """
     context = context_of(state, batch, rejection)
     drafting = batch._replace(slots=jnp.where(wanted, batch.slots, -1))
-    state, tree = draft(pair, state, drafting, shape, rejection=rejection)
+    state, tree = propose_trees(pair, state, drafting, shape=shape, rejection=rejection, penalties=penalties)
     if given is not None:
         tree = with_given_tokens(tree, given, context, nodes=nodes, steps=steps)
     tree = tree._replace(size=jnp.where(wanted, tree.size, 1))

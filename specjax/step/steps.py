@@ -3,14 +3,11 @@
 import functools
 
 import jax
-import jax.numpy as jnp
 
-from specjax.drafters.graft import Grafted, drafted_shape, graft
-from specjax.drafters.own import vetted
-from specjax.drafters.replies import visible_to
 from specjax.drafters.tree import Shape, Tree
 from specjax.step.prefill import prefill_chunk
-from specjax.step.state import Batch, Chunk, Pair, Round, State, context_of
+from specjax.step.propose import propose_trees
+from specjax.step.state import Batch, Chunk, Pair, Round, State
 from specjax.step.verify import commit_path, forward_tree, walk_tree
 
 _step = functools.partial(jax.jit, donate_argnames="state")
@@ -25,18 +22,7 @@ def prefill(pair: Pair, state: State, chunk: Chunk) -> tuple[State, Round]:
 @functools.partial(_step, static_argnames=("shape", "rejection"))
 def draft(pair: Pair, state: State, batch: Batch, shape: Shape, *, rejection: bool = False) -> tuple[State, Tree]:
     """Proposes a tree for each request. For the plain shape that is the root alone, and no drafter runs."""
-    context = context_of(state, batch, rejection)
-    if shape.nodes == 1:
-        nothing = jnp.zeros((len(context.root), 0), jnp.int32)
-        return state, Tree.chain(context.root, nothing, nothing.astype(jnp.float32))
-    if rejection and shape.topk > 1:
-        raise ValueError(f"rejection sampling needs a chain, not a {shape}")
-    drafted = drafted_shape(shape)
-    tree, draft_state = pair.drafter.propose(state.draft, context, drafted)
-    tree = vetted(pair.drafter, tree, root=context.root, shape=drafted, vocab=pair.target.config.vocab_size)
-    if isinstance(shape, Grafted):
-        tree = graft(tree, context, shape, visible_to(state.replies, batch.salt_tags))
-    return state._replace(draft=draft_state), tree
+    return propose_trees(pair, state, batch, shape=shape, rejection=rejection)
 
 
 @functools.partial(_step, static_argnames=("budget", "rejection", "steps"))

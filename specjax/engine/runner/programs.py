@@ -95,6 +95,7 @@ class Draft(Step):
             inputs.batch,
             wanted=inputs.max_sizes > 1,
             given=inputs.given,
+            penalties=inputs.penalties,
             shape=self.program.shape,
             nodes=self.program.nodes,
             steps=self.program.longest_run - 1,

@@ -81,7 +81,7 @@ class Runner:
             jax.block_until_ready(self.device.launch(key, *inputs))
         for program in tqdm(plan.decodes, desc="Timing", disable=not self._progress):
             self.costs[program] = self._time(program)
-        if plan.mixed:
+        if plan.mixed and any(program.shape.steps for program in plan.decodes):
             rows = plan.prefills[-1]
             seconds = self._best_time(lambda: self._launch(rows, *self._jobs[rows][1]))
             self.token_seconds = seconds / (rows * plan.tile)
@@ -180,6 +180,10 @@ class Runner:
         inputs.max_sizes[rows] = program.nodes
         inputs.is_processed[list(scheduled.processed)] = True
         inputs.max_sizes[list(scheduled.undrafted)] = 1
+        if inputs.penalties and scheduled.processed and program.shape.steps:
+            metadata = self._slots.metadata_layout.view(self._slots.metadata_rows(scheduled.processed.values()))
+            for column, values in zip(inputs.penalties, metadata.penalties, strict=True):
+                column[list(scheduled.processed)] = values
         for row, given in scheduled.given.items():
             inputs.given.tokens[row, : len(given.tokens)] = given.tokens
             inputs.given.starts[row] = given.start

@@ -6,6 +6,7 @@ from typing import Any, Generic, NamedTuple
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from specjax.drafters.penalties import Penalties
 from specjax.drafters.replies import ReplyPiece
 from specjax.engine.runner.layout import Fields, Layout, bools, floats, ints
 from specjax.engine.runner.plan import Plan
@@ -44,6 +45,7 @@ class RoundInput(NamedTuple):
     max_sizes: Int[Array, "B"]  # of the trees: 1 verifies the root alone, and 0 sits the round out
     is_processed: Bool[Array, "B"]
     given: GivenTokens | None
+    penalties: Penalties | None  # for the drafter
 
 
 class HistoryPieces(NamedTuple):
@@ -106,6 +108,8 @@ def logprob_ids_layout() -> Layout[Int[Array, "B ids"]]:
 
 def round_layout(plan: Plan) -> Layout[RoundInput]:
     given = GivenTokens(tokens=ints(plan.given_tokens, blank=-1), starts=ints(), is_forced=bools())
+    penalties = Penalties(prompt_lengths=ints(), frequency=floats(), presence=floats(), repetition=floats(blank=1))
+    is_drafting = any(program.shape.steps for program in plan.decodes)
     return Layout(
         RoundInput(
             batch=batch_layout(plan.pool).fields,
@@ -113,6 +117,7 @@ def round_layout(plan: Plan) -> Layout[RoundInput]:
             max_sizes=ints(),
             is_processed=bools(),
             given=given if plan.given_tokens else None,
+            penalties=penalties if plan.processing and is_drafting else None,
         )
     )
 
