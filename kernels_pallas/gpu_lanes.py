@@ -32,6 +32,9 @@ TILE_ROWS = 64  # of one wgmma
 SPAN = 64  # 16-bit values in the 128 bytes that a swizzle covers
 
 _SCALAR = plgpu.Layout.WG_SPLAT(())
+# From JAX 0.12.1 on, a reference counts as written unless it says otherwise, and a kernel's inputs may not be.
+_ACCESS: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12, 1) else {}
+_READ_ONLY = plgpu.RefType(**_ACCESS)
 TILE = plgpu.Layout.WGMMA
 PER_ROW = TILE.reduce(1)
 # A vector held by one warp, two adjacent values a lane. Each of the four warps may hold a different one.
@@ -84,7 +87,11 @@ def operand_buffer(shape: tuple[int, ...], dtype: Any) -> Any:
 
 
 def _emit(instruction: str) -> None:
-    plgpu.inline_mgpu()(lambda _: utils.inline_ptx(instruction, convergent=True))()
+    @plgpu.inline_mgpu()
+    def emit(_: Any) -> None:
+        utils.inline_ptx(instruction, convergent=True)
+
+    emit()
 
 
 def sync_block() -> None:
@@ -108,24 +115,70 @@ def _scalar_op(function: Callable[..., ir.Value], dtype: Any, *args: Array) -> A
     return apply(*args)
 
 
-def ptx(text: str, *operands: Array | Ref, results: Sequence[Any] = ()) -> list[Array]:
-    """Runs PTX in each thread. $0, $1 and so on are the results, of those dtypes, and then the operands.
+def _is_tile(operand: Any) -> bool:
+    return isinstance(operand, jax.Array | jax.ShapeDtypeStruct) and operand.ndim > 0
 
-    An operand is a 32-bit scalar, or a reference to global memory, which stands for its address. A result may share
-    an operand's register, so write none before the last read of an operand.
+
+def _registers(operand: ir.Value | mgpu.FragmentedArray) -> list[ir.Value]:
+    if isinstance(operand, ir.Value):
+        return [utils.memref_ptr(operand)]
+    if not operand.shape:
+        return [operand.registers.item()]
+    if mgpu.bytewidth(operand.mlir_dtype) == 2:
+        return [utils.bitcast(pair, ir.IntegerType.get_signless(32)) for pair in operand.registers.flat]
+    return [vector.extract(pair, [], [i]) for pair in operand.registers.flat for i in range(2)]
+
+
+def _register_types(result: Any) -> list[ir.Type]:
+    if not result.shape:
+        return [utils.dtype_to_ir_type(result.dtype)]
+    dtype = result.dtype if result.dtype.itemsize == 4 else jnp.int32
+    return [utils.dtype_to_ir_type(dtype)] * (result.shape[1] * result.dtype.itemsize // 8)
+
+
+def _from_registers(values: Iterator[ir.Value], result: Any) -> mgpu.FragmentedArray:
+    """Takes as many of the values as the result needs."""
+    signed = utils.is_signed(result.dtype)
+    if not result.shape:
+        return mgpu.FragmentedArray.splat(next(values), (), is_signed=signed)
+    layout = TILE.to_mgpu()
+    pair = ir.VectorType.get((2,), utils.dtype_to_ir_type(result.dtype))
+    registers = np.empty(layout.registers_shape(result.shape), object)
+    for index in range(registers.size):
+        if result.dtype.itemsize == 2:
+            registers.flat[index] = utils.bitcast(next(values), pair)
+        else:
+            registers.flat[index] = vector.from_elements(pair, [next(values), next(values)])
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
+
+
+def ptx(text: str, *operands: Array | Ref, results: Sequence[Any] = ()) -> list[Array]:
+    """Runs PTX in each thread. $0, $1 and so on are the registers of the results, and then those of the operands.
+
+    A 32-bit scalar is one register, and so is a reference to global memory, which stands for its address. A tile is
+    the thread's values: for every 8 columns, a pair of its upper row and then one of its lower. A pair of 16-bit
+    values shares a register. `results` has the dtype of each scalar, and the shape and dtype of each tile.
+    A result may share an operand's register, so write none before the last read of an operand.
     """
-    arg_types = tuple(plgpu.RefType() if operand.shape else _SCALAR for operand in operands)
-    return_type = [plgpu.ShapeDtypeStruct((), jnp.dtype(dtype), _SCALAR) for dtype in results]
+    arg_types = tuple(TILE if _is_tile(x) else _READ_ONLY if x.shape else _SCALAR for x in operands)
+    return_type = [
+        plgpu.ShapeDtypeStruct(x.shape, x.dtype, TILE)
+        if _is_tile(x)
+        else plgpu.ShapeDtypeStruct((), jnp.dtype(x), _SCALAR)
+        for x in results
+    ]
 
     @plgpu.inline_mgpu(arg_types=arg_types, return_type=return_type)
     def run(_: Any, *args: Any) -> list[mgpu.FragmentedArray]:
-        values = [utils.memref_ptr(arg) if isinstance(arg, ir.Value) else arg.registers.item() for arg in args]
-        types = [utils.dtype_to_ir_type(dtype) for dtype in results]
-        outputs = utils.inline_ptx(f"{{ {text} }}", *values, result_types=types, has_side_effects=True)
-        return [
-            mgpu.FragmentedArray.splat(output, (), is_signed=utils.is_signed(dtype))
-            for output, dtype in zip(outputs, results, strict=True)
-        ]
+        outputs = utils.inline_ptx(
+            f"{{ {text} }}",
+            *(register for arg in args for register in _registers(arg)),
+            result_types=[kind for result in return_type for kind in _register_types(result)],
+            has_side_effects=True,
+            convergent=".aligned" in text,  # the warp's lanes must run those instructions together
+        )
+        values = iter(outputs or ())
+        return [_from_registers(values, result) for result in return_type]
 
     return run(*operands)
 
@@ -147,16 +200,17 @@ def swizzled(row: Int[Array, ""], chunk: Int[Array, ""]) -> Int[Array, ""]:
     return row * 128 + (chunk ^ (row & 7)) * 16
 
 
-def _vector(first: int, count: int) -> str:
+def operands(first: int, count: int) -> str:
+    """A vector of consecutive registers, in PTX."""
     return "{" + ", ".join(f"${first + i}" for i in range(count)) + "}"
 
 
 def load_shared(address: Int[Array, ""], count: Literal[2, 4]) -> list[Int[Array, ""]]:
-    return ptx(f"ld.shared.v{count}.b32 {_vector(0, count)}, [${count}];", address, results=[jnp.int32] * count)
+    return ptx(f"ld.shared.v{count}.b32 {operands(0, count)}, [${count}];", address, results=[jnp.int32] * count)
 
 
 def store_shared(address: Int[Array, ""], words: Sequence[Int[Array, ""]]) -> None:
-    ptx(f"st.shared.v{len(words)}.b32 [$0], {_vector(1, len(words))};", address, *words)
+    ptx(f"st.shared.v{len(words)}.b32 [$0], {operands(1, len(words))};", address, *words)
 
 
 def load_bits(ref: Ref, first: Int[Array, ""], offsets: Sequence[int]) -> list[Int[Array, ""]]:
@@ -297,7 +351,7 @@ def gather(ref: Ref, offsets: Int[Array, "64"]) -> Shaped[Array, "64"]:
     """`ref.ravel()[offsets]`."""
     result = plgpu.ShapeDtypeStruct((TILE_ROWS,), ref.dtype, PER_ROW)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, PER_ROW), return_type=result)
     def load(_: Any, memory: ir.Value, starts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         return _load_registers(_row_pointers(memory, starts), ir.MemRefType(memory.type).element_type, result)
 
@@ -308,7 +362,7 @@ def gather_rows(ref: Ref, offsets: Int[Array, "64"], width: int) -> Float[Array,
     """A tile whose row i is `ref.ravel()[offsets[i]:][:width]`. Offsets are even."""
     result = plgpu.ShapeDtypeStruct((TILE_ROWS, width), ref.dtype, TILE)
 
-    @plgpu.inline_mgpu(arg_types=(plgpu.RefType(), PER_ROW), return_type=result)
+    @plgpu.inline_mgpu(arg_types=(_READ_ONLY, PER_ROW), return_type=result)
     def load(_: Any, memory: ir.Value, starts: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
         element = ir.MemRefType(memory.type).element_type
         pairs = _pair_pointers(_row_pointers(memory, starts), width, element)

@@ -21,8 +21,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import chip, gpu_prefetch
 from kernels_pallas import gpu_lanes as lanes
-from kernels_pallas import gpu_prefetch
 from kernels_pallas import gpu_widening as widening
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, WARP, WARPGROUP, Ref, RowExchange, load_strip
 from kernels_pallas.gpu_widening import Pair, Word
@@ -30,7 +30,6 @@ from kernels_pallas.quantised import CODE_BITS, Quantised
 
 PANEL = 64  # outputs of one wgmma
 _STEP_BYTES = 128
-_HEADROOM = 2.0**32  # float codes are widened to this much less, or a scale times their shortfall would overflow
 
 # `epilogue(row, columns, extras, *outputs)` loads what it needs, and returns the function that takes the row's strips.
 Epilogue = Callable[..., Callable[[list[Array]], None]]
@@ -73,13 +72,15 @@ def tuning_for(weight: Quantised, *, rows: int, jobs: int, widths: Sequence[int]
     """
     few = rows <= 16
     fitting = [width for width in widths if width <= 128 and weight.outputs % width == 0]
-    width = min(fitting) if few and weight.outputs * jobs < 128 * lanes.SMS else max(fitting)
+    width = min(fitting) if few and weight.outputs * jobs < 128 * chip.multiprocessors() else max(fitting)
     panels = weight.outputs // PANEL * jobs
     steps = pl.cdiv(weight.inputs, _depth(weight))
     if few:
-        splits = [n for n in (2, 4, 8) if panels * n <= 6 * lanes.SMS and 2 * n <= steps and n * width <= 512]
+        splits = [
+            n for n in (2, 4, 8) if panels * n <= 6 * chip.multiprocessors() and 2 * n <= steps and n * width <= 512
+        ]
     else:
-        splits = [n for n in (2, 4, 8) if panels * n <= 4 * lanes.SMS and 4 * n <= steps]
+        splits = [n for n in (2, 4, 8) if panels * n <= 4 * chip.multiprocessors() and 4 * n <= steps]
     return Tuning(width, splits=max(splits, default=1), stages=2)
 
 
@@ -136,22 +137,6 @@ class _Codes:
 
         return list(zip(*(load(first + i) for i in range(self.groups_held)), strict=True))
 
-    def _constants(self, scale_bits: Word | None, zero_bits: Word | None) -> dict[str, Any]:
-        """What `widen` subtracts from the codes of a group, and multiplies them by."""
-        code = self.weight.code
-        minus = None
-        if zero_bits is not None:
-            minus = widening.twice(widening.to_float32(zero_bits, self.refs.zeros.dtype) + widening.OFFSET[code])
-        elif widening.OFFSET.get(code):
-            minus = widening.twice(jnp.float32(widening.OFFSET[code]))
-        if scale_bits is None:
-            return {"minus": minus}
-        scale = widening.to_float32(scale_bits, self.refs.scales.dtype) * _lift(self.weight)
-        times = [widening.twice(scale)]
-        if self.refs.scales.dtype in (jnp.float16, jnp.float32):  # which have bits that a bfloat16 lacks
-            times.append(widening.twice(scale - widening.to_float32(times[0], np.dtype(jnp.bfloat16))))
-        return {"minus": minus, "times": times}
-
     def multiply(self, sums: Sequence[Ref], x: Sequence[Ref], *, stage: Array, groups: Any) -> None:
         """Adds a step's products to each panel's sums. `x` has the step's spans."""
         ring = lanes.shared_address(self.ring, lanes.SWIZZLED) + stage * (len(sums) * PANEL * _STEP_BYTES)
@@ -161,22 +146,13 @@ class _Codes:
             for half, pairs in enumerate(halves):
                 offset = (panel * PANEL + 8 * half) * _STEP_BYTES
                 words = [word for at in chunks for word in lanes.load_shared(at + offset, 4)]
-                constants = [self._constants(*group) for group in groups[2 * panel + half]]
+                constants = [widening.constants(self.weight, *group) for group in groups[2 * panel + half]]
                 for index, word in enumerate(words):
                     pairs += widening.widen(self.weight.code, word, **constants[index * self.groups_held // 8])
             for index, span in enumerate(x):
                 tile = lanes.tile_of_pairs(*(pairs[8 * index : 8 * index + 8] for pairs in halves))
                 plgpu.wgmma(out, tile, span.transpose((1, 0)))
             plgpu.wgmma_wait(0)  # or the next panel would need registers of its own
-
-
-def _headroom(weight: Quantised) -> float:
-    return _HEADROOM if widening.SHORTFALL[weight.code] > 1 else 1.0
-
-
-def _lift(weight: Quantised) -> float:
-    """The power of two that multiplies each group's scale or, if there are no groups, x."""
-    return widening.SHORTFALL[weight.code] / _headroom(weight)
 
 
 class _Rows:
@@ -213,8 +189,8 @@ class _Rows:
         span_bytes = self.tile.shape[1] * 2 * SPAN
         span = lanes.shared_address(self.tile, lanes.WGMMA_OPERAND) + (self.chunk >> 3) * span_bytes
         factors = gains
-        if self.refs.scales is None and _lift(self.weight) != 1:
-            lift = widening.twice(jnp.float32(_lift(self.weight)))
+        if self.refs.scales is None and widening.lift(self.weight) != 1:
+            lift = widening.twice(jnp.float32(widening.lift(self.weight)))
             factors = [lift] * 4 if gains is None else [widening.multiply(gain, lift) for gain in gains]
         for slot, pairs in zip(self.slots, rows, strict=True):
             if factors is not None:
@@ -300,8 +276,7 @@ def product(
     window = 8 * WARPGROUP if rows <= 8 else _depth(weight)  # the inputs of x in shared memory
     shares_memory = rows > 16  # between the inbox and the other buffers, which costs a barrier
 
-    # A scale that serves a whole output multiplies its float32 sum.
-    by_output = weight.group == weight.inputs and weight.scales.dtype.itemsize > 1
+    by_output = widening.scales_whole_outputs(weight)
     factors = [weight.scales if by_output else None, weight.overall]
     operands = _Operands(
         x=x,
@@ -370,7 +345,7 @@ def product(
         def combine(turn: Array | int, finish: Callable[[list[Array]], None]) -> None:
             received = exchange.parts(turn, notes=pl.cdiv(own_rows.threads, WARP))
             total, squares = (functools.reduce(jnp.add, parts) for parts in received)
-            total *= _headroom(weight)
+            total *= widening.headroom(weight)
             if gain is not None:
                 total *= lax.rsqrt(squares * (1 / weight.inputs) + eps)
             ys = [total[i * width : (i + 1) * width] for i in range(strips)]

@@ -17,7 +17,7 @@ from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from kernels_pallas import mesh
-from kernels_pallas.backend import Backend, native_backend
+from kernels_pallas.backend import GPU_BACKENDS, Backend, native_backend
 from specjax.config.settings import Settings
 from specjax.drafters import verifier
 from specjax.drafters.base import Drafter
@@ -36,6 +36,7 @@ from specjax.models.config_file import overridden
 from specjax.models.decoder import Decoder
 from specjax.models.registry import Model, format_of, import_family, read_model
 from specjax.models.vision.config import VisionConfig, read_processor
+from specjax.step.kernel_guard import guarded
 from specjax.step.state import Pair
 from specjax.weights.checkpoint import Checkpoint
 from specjax.weights.formats import detect
@@ -79,12 +80,17 @@ def resolve_dtype(name: str) -> np.dtype:
 
 
 def resolve_backend(kernels: str, chip: jax.Device | None = None) -> tuple[Backend, str | None]:
-    """The kernels to run, and the reason if they are not Pallas's."""
+    """The kernels to run, and the reason if they are not the best for the chip."""
     if kernels == "interpret":
         return "tpu_interpret", None
     if kernels == "reference":
         return "reference", "as asked"
-    return native_backend(chip or jax.local_devices()[0])
+    backend, reason = native_backend(chip or jax.local_devices()[0])
+    if kernels == "portable":
+        if backend not in GPU_BACKENDS:
+            raise ConfigError(f"kernels is portable, but {reason or 'those are for GPUs'}")
+        backend = "portable"
+    return (backend, reason) if chip or reason else guarded(backend)
 
 
 def mesh_for(settings: Settings) -> Mesh | None:

@@ -4,7 +4,6 @@ On a mesh they split the vocabulary over its tensor axis, and every device gets 
 """
 
 import functools
-import importlib
 from collections.abc import Callable
 from typing import Any
 
@@ -14,13 +13,11 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas import mesh
 from kernels_pallas.accept import sharded
-from kernels_pallas.backend import Backend
+from kernels_pallas.backend import GPU_BACKENDS, Backend, implementation
 
 
 def _implementation(backend: Backend, op: str) -> Callable[..., Any]:
-    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
-    module = importlib.import_module(f"kernels_pallas.accept.{backend.removesuffix('_interpret')}")
-    function = getattr(module, op)
+    function = getattr(implementation("accept", backend), op)
     return functools.partial(function, interpret=True) if backend == "tpu_interpret" else function
 
 
@@ -64,7 +61,7 @@ def choose(
     holds a NaN gives -1.
     """
     if mesh.size(mesh.TP) > 1:  # the GPU's kernel counts ids from 0, so XLA draws a shard's noise there
-        kernel = _implementation("reference" if backend == "gpu" else backend, "choose")
+        kernel = _implementation("reference" if backend in GPU_BACKENDS else backend, "choose")
         return sharded.choose(kernel, logits, temperature, cutoff, keys)
     return _everywhere(_implementation(backend, "choose"))(logits, temperature, cutoff, keys)
 
@@ -82,7 +79,7 @@ def top_k(
     scores: Float[Array, "*rows V"], k: int, *, backend: Backend = "reference"
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
     """The k largest float32 scores in order, the lower index first among equals. Only the GPU has a kernel."""
-    has_kernel = backend == "gpu" and k > 1
+    has_kernel = backend in GPU_BACKENDS and k > 1
     kernel = _implementation(backend, "top_k") if has_kernel else largest
     rows = scores.reshape(-1, scores.shape[-1])
     if mesh.size(mesh.TP) > 1:

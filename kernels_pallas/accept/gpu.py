@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import chip
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.accept import gpu_scan as scan
 from kernels_pallas.accept.gpu_cutoffs import cutoffs
@@ -22,7 +23,7 @@ from kernels_pallas.gpu_lanes import WARP, Ref
 __all__ = ["choose", "cutoffs", "top_k", "walk"]
 
 _WARPS = 8  # in a block of `choose`
-_BLOCKS = 8 * lanes.SMS  # of that size, that the card holds at once
+_RESIDENT = 8  # blocks of that size that a multiprocessor holds at once
 _MAX_SPLITS = 16  # the largest cluster
 
 
@@ -47,7 +48,7 @@ def _best_in_lane(row: Ref, first: Array, stride: int, score: Callable[..., Arra
     return best, best_id
 
 
-def _choose_kernel(
+def choose_kernel(
     row: Array,
     logits: Ref,
     temperatures: Ref,
@@ -56,11 +57,13 @@ def _choose_kernel(
     out: Ref,
     orders: Ref,  # the best score of each warp of the cluster, in the first block's shared memory
     ids: Ref,  # the token that has it
+    *,
+    clustered: bool,
 ) -> None:
     warp, lane = lanes.warp_and_lane()
-    warp += lax.axis_index("split") * _WARPS
+    if clustered:
+        warp += lax.axis_index("split") * _WARPS
     warps = orders.shape[0]
-    clustered = warps > _WARPS
     temperature = temperatures[row]
     cutoff = bounds[row]
     key = (keys[row, 0], keys[row, 1])
@@ -101,10 +104,10 @@ def choose(
 ) -> Int[Array, "R"]:
     rows, vocab = logits.shape
     # A row is split among as many blocks as the card has room for, while each warp still gets a chunk.
-    most_splits = min(_MAX_SPLITS, _BLOCKS / rows, vocab / (CHUNK * _WARPS))
+    most_splits = min(_MAX_SPLITS, _RESIDENT * chip.multiprocessors() / rows, vocab / (CHUNK * _WARPS))
     splits = 2 ** int(math.log2(max(1, most_splits)))
     return scan.row_kernel(
-        _choose_kernel,
+        functools.partial(choose_kernel, clustered=splits > 1),
         name="choose",
         rows=rows,
         warps=_WARPS,

@@ -1,47 +1,38 @@
 """The public entry of the grouped products: the choice between a kernel and XLA."""
 
-import importlib
 from collections.abc import Callable, Sequence
-from types import ModuleType
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import Backend
+from kernels_pallas.backend import GPU_BACKENDS, Backend, Choice, first_suitable, implementation
 from kernels_pallas.experts import reference
 from kernels_pallas.quantised import Matrix, Quantised
 
 
-def _gpu() -> ModuleType:
-    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
-    return importlib.import_module("kernels_pallas.experts.gpu")
-
-
-def _gpu_packed() -> ModuleType:
-    return importlib.import_module("kernels_pallas.experts.gpu_packed")
-
-
-def _tpu_packed() -> ModuleType:
-    return importlib.import_module("kernels_pallas.experts.tpu_packed")
-
-
 def uses_kernel(backend: Backend, down: Float[Array, "E inner hidden"]) -> bool:
-    """True on "gpu" for 16-bit experts whose sides are multiples of 64. For packed ones, ask `unsupported`."""
-    return backend == "gpu" and _gpu().suits(down)
+    """True on a GPU for 16-bit experts whose sides are multiples of 64. For packed ones, ask `kernel_for`."""
+    return backend in GPU_BACKENDS and implementation("experts", "gpu").suits(down)
 
 
-def unsupported(backend: Backend, weights: Sequence[Matrix], dtype: DTypeLike) -> str | None:
-    """Why no kernel of this backend reads one device's shards of packed experts, for activations of `dtype`.
+def kernel_for(backend: Backend, weights: Sequence[Matrix], dtype: DTypeLike) -> Choice:
+    """Whose kernel reads one device's shards of the experts, for activations of `dtype`. Shapes will do."""
+    packed = [isinstance(weight, Quantised) for weight in weights]
 
-    The chosen experts are then widened in XLA at every call, so tell the user. None if a kernel does, or if the
-    backend is the reference. The leaves may be `jax.ShapeDtypeStruct`s.
-    """
-    if backend == "reference":
+    def objection(tried: Backend) -> str | None:
+        if tried == "portable":
+            return implementation("experts", "portable").unsupported(*weights, jnp.dtype(dtype))
+        if all(packed):
+            module = implementation("experts", "gpu_packed" if tried == "gpu" else "tpu_packed")
+            return module.unsupported(*weights, jnp.dtype(dtype))
+        if any(packed):
+            return "only one of an expert's two products is quantised"
+        if tried == "gpu" and not implementation("experts", "gpu").suits(weights[1]):
+            return "they must be 16-bit, with sides that are multiples of 64"
         return None
-    if not all(isinstance(weight, Quantised) for weight in weights):
-        return "only one of an expert's two products is quantised"
-    return (_gpu_packed() if backend == "gpu" else _tpu_packed()).unsupported(*weights, jnp.dtype(dtype))
+
+    return first_suitable(backend, objection)
 
 
 def through_experts(
@@ -62,17 +53,15 @@ def through_experts(
     """
     if differentiable:
         return reference.through_experts(x, choices, weights, biases, activate, ragged=False, every_tile=True)
-    _, down = weights
-    if isinstance(down, Quantised) or isinstance(weights[0], Quantised):
-        if backend == "reference" or unsupported(backend, weights, x.dtype):
-            # A ragged product would need every expert widened.
-            return reference.through_experts(x, choices, weights, biases, activate, ragged=False)
-        if backend == "gpu":
-            return _gpu_packed().through_experts(x, choices, weights, biases, activate)
-        return _tpu_packed().through_experts(
-            x, choices, weights, biases, activate, interpret=backend == "tpu_interpret"
-        )
-    if uses_kernel(backend, down):
-        return _gpu().through_experts(x, choices, weights=weights, biases=biases, activate=activate)
-    ragged = backend in ("tpu", "tpu_interpret")  # elsewhere XLA's ragged product multiplies by every expert
-    return reference.through_experts(x, choices, weights=weights, biases=biases, activate=activate, ragged=ragged)
+    chosen, _ = kernel_for(backend, weights, x.dtype)
+    packed = isinstance(weights[0], Quantised)
+    operands = x, choices, weights, biases, activate
+    if chosen == "reference":  # XLA's ragged product would multiply by every expert, or need them all widened
+        return reference.through_experts(*operands, ragged=False)
+    if chosen == "portable":
+        return implementation("experts", "portable").through_experts(*operands)
+    if chosen == "gpu":
+        return implementation("experts", "gpu_packed" if packed else "gpu").through_experts(*operands)
+    if packed:
+        return implementation("experts", "tpu_packed").through_experts(*operands, interpret=chosen == "tpu_interpret")
+    return reference.through_experts(*operands, ragged=True)

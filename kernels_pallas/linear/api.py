@@ -1,11 +1,10 @@
 """The public entries of the products: checks, and the choice between a kernel and XLA.
 
 A kernel pays only while reading the weight is most of the cost. So the "gpu" backend takes its kernel where
-`uses_kernel` holds, and XLA's product elsewhere. A TPU has a kernel only for packed weights.
+`uses_kernel` holds, and XLA's product elsewhere. Other GPUs and TPUs have a kernel only for packed weights.
 """
 
 import functools
-import importlib
 from types import ModuleType
 from typing import Any
 
@@ -14,44 +13,38 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from kernels_pallas.backend import Backend
+from kernels_pallas.backend import Backend, Choice, first_suitable, implementation
 from kernels_pallas.linear import reference
 from kernels_pallas.linear.heads import split_heads
 from kernels_pallas.quantised import Matrix, Quantised, sides
 
 
 def _gpu() -> ModuleType:
-    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
-    return importlib.import_module("kernels_pallas.linear.gpu")
-
-
-def _gpu_fp8() -> ModuleType:
-    return importlib.import_module("kernels_pallas.linear.gpu_fp8")
-
-
-def _tpu() -> ModuleType:
-    return importlib.import_module("kernels_pallas.linear.tpu")
+    return implementation("linear", "gpu")
 
 
 def uses_kernel(backend: Backend, x: Float[Array, "T inputs"], weight: Matrix) -> bool:
     """True on "gpu" for 1 to 64 bfloat16 rows, with inputs a multiple of 64 and columns a multiple of 128.
 
-    A packed weight takes it for up to 512 rows, or 32 with `fp8_activations`, unless `unsupported` gives a reason.
+    A packed weight takes it for up to 512 rows, or 32 with `fp8_activations`, if `kernel_for` finds it.
     """
     return backend == "gpu" and _gpu().suits(x, weight)
 
 
-def unsupported(backend: Backend, weight: Quantised, dtype: DTypeLike) -> str | None:
-    """Why no kernel of this backend reads one device's shard of a packed weight, for activations of `dtype`.
+def kernel_for(backend: Backend, weight: Quantised, dtype: DTypeLike) -> Choice:
+    """Whose kernel reads one device's shard of a packed weight, for activations of `dtype`.
 
-    Products then widen it in XLA at every call, which is slower than a 16-bit weight, so tell the user. None if a
-    kernel does, or if the backend is the reference. The leaves may be `jax.ShapeDtypeStruct`s.
+    The reference widens it at every call, which is slower than a 16-bit weight, so tell the user. The leaves may be
+    `jax.ShapeDtypeStruct`s.
     """
-    if backend == "reference":
-        return None
-    if backend == "gpu":
-        return _gpu().gpu_packed.unsupported(weight, jnp.dtype(dtype))
-    return _tpu().tpu_packed.unsupported(weight, jnp.dtype(dtype))
+
+    def objection(tried: Backend) -> str | None:
+        module = implementation("linear", tried)
+        if tried != "portable":
+            module = module.gpu_packed if tried == "gpu" else module.tpu_packed
+        return module.unsupported(weight, jnp.dtype(dtype))
+
+    return first_suitable(backend, objection)
 
 
 def _check(x: Array, weight: Matrix, **others: tuple[Array | None, tuple[int, ...]]) -> None:
@@ -103,17 +96,15 @@ def linear(
             sums = linear(x, weight, gain=gain, eps=eps, dtype=jnp.float32, backend=backend)
             return reference.finish(sums, **after)
         return _gpu().linear(x, weight, gain=gain, eps=eps, ahead=ahead, **after)
-    if (
-        isinstance(weight, Quantised)
-        and backend != "reference"
-        and len(x)
-        and not unsupported(backend, weight, x.dtype)
-    ):
-        if backend == "gpu" and weight.fp8_activations:
-            return reference.finish(_gpu_fp8().product(x, weight, gain=gain, eps=eps, dtype=dtype), **after)
-        if backend != "gpu" and len(x) <= _tpu().MOST_ROWS:
-            sums = _tpu().product(x, weight, gain=gain, eps=eps, interpret=backend == "tpu_interpret")
+    if isinstance(weight, Quantised) and len(x):
+        chosen, _ = kernel_for(backend, weight, x.dtype)
+        if chosen == "gpu" and weight.fp8_activations:
+            sums = implementation("linear", "gpu_fp8").product(x, weight, gain=gain, eps=eps, dtype=dtype)
             return reference.finish(sums, **after)
+        kernel = implementation("linear", chosen)
+        if chosen not in ("gpu", "reference") and len(x) <= kernel.MOST_ROWS:
+            options = {} if chosen == "portable" else {"interpret": chosen == "tpu_interpret"}
+            return reference.finish(kernel.product(x, weight, gain=gain, eps=eps, **options), **after)
     return reference.linear(x, weight, gain=gain, eps=eps, **after)
 
 

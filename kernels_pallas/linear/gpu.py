@@ -18,8 +18,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from kernels_pallas import chip, gpu_packed, gpu_prefetch
 from kernels_pallas import gpu_lanes as lanes
-from kernels_pallas import gpu_packed, gpu_prefetch
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
 from kernels_pallas.linear.reference import Activation
 from kernels_pallas.quantised import Matrix, Quantised, sides
@@ -51,7 +51,9 @@ def tuning_for(rows: int, inputs: int, columns: int, widths: Sequence[int]) -> T
         (columns // width * splits, -splits, width)
         for width in widths
         for splits in (1, 2, 4, 8)
-        if columns % width == 0 and inputs % (splits * SPAN) == 0 and columns // width * splits <= lanes.SMS
+        if columns % width == 0
+        and inputs % (splits * SPAN) == 0
+        and columns // width * splits <= chip.multiprocessors()
     ]
     # A weight too wide for that runs in waves of small blocks, which even out.
     _, minus_splits, width = max(fitting, default=(0, -1, 128))

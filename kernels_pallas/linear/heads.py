@@ -1,12 +1,11 @@
 """The public entry for what follows the product of queries, keys and values."""
 
 import functools
-import importlib
 
 import jax
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import Backend
+from kernels_pallas.backend import GPU_BACKENDS, Backend, implementation
 from kernels_pallas.linear import reference
 
 
@@ -25,8 +24,8 @@ def split_heads(
 
     Given `rows`, which are never negative, it returns those. One that is T or more gives zeros.
     """
-    if backend == "gpu":
-        gpu = importlib.import_module("kernels_pallas.linear.gpu_heads")
+    if backend in GPU_BACKENDS:
+        gpu = implementation("linear", "gpu_heads")
         if gpu.suits(qkv, head_dim=2 * rope.shape[2]):
             return gpu.split_heads(qkv, rope, head_gains=head_gains, heads=heads, eps=eps, rows=rows)
     parts = reference.split_heads(qkv, rope, head_gains=head_gains, heads=heads, eps=eps)

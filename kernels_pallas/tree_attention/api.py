@@ -1,8 +1,6 @@
 """The public entry of tree attention: checks, head padding and the choice of kernel."""
 
 import functools
-import importlib
-from types import ModuleType
 from typing import Any
 
 import jax
@@ -10,17 +8,36 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
-from kernels_pallas.backend import Backend
-
-
-def _implementation(backend: Backend) -> ModuleType:
-    # Imported on demand: Mosaic's APIs move quickly, and a CPU user should not depend on them.
-    return importlib.import_module(f"kernels_pallas.tree_attention.{backend.removesuffix('_interpret')}")
+from kernels_pallas.backend import Backend, Choice, first_suitable, implementation
 
 
 def padded_head_dim(backend: Backend, head_dim: int, kv_heads: int) -> int:
     """The head size that the cache must have for this backend."""
-    return _implementation(backend).padded_head_dim(head_dim, kv_heads)
+    return implementation("tree_attention", backend).padded_head_dim(head_dim, kv_heads)
+
+
+def kernel_for(
+    backend: Backend,
+    *,
+    dtype: DTypeLike,
+    head_dim: int,
+    page_size: int,
+    planes: int = 2,
+    cache_dtype: DTypeLike | None = None,
+) -> Choice:
+    """Whose kernel serves such a cache under this backend.
+
+    `dtype` is that of the queries, and of the cache too unless `cache_dtype` is float8_e4m3fn.
+    """
+    dtype = jnp.dtype(dtype)
+    cache_dtype = dtype if cache_dtype is None else jnp.dtype(cache_dtype)
+    if cache_dtype not in (dtype, jnp.float8_e4m3fn):
+        reason = f"the cache must be {dtype.name}, as the queries are, or float8_e4m3fn, not {cache_dtype.name}"
+        return Choice("reference", reason)
+    sizes = {"dtype": dtype, "head_dim": head_dim, "page_size": page_size, "planes": planes}
+    return first_suitable(
+        backend, lambda tried: implementation("tree_attention", tried).unsupported(**sizes, fp8=cache_dtype != dtype)
+    )
 
 
 def unsupported(
@@ -32,16 +49,11 @@ def unsupported(
     planes: int = 2,
     cache_dtype: DTypeLike | None = None,
 ) -> str | None:
-    """Why the backend cannot run such a cache, or None if it can.
-
-    `dtype` is that of the queries, and of the cache too unless `cache_dtype` is float8_e4m3fn.
-    """
-    dtype = jnp.dtype(dtype)
-    cache_dtype = dtype if cache_dtype is None else jnp.dtype(cache_dtype)
-    if cache_dtype not in (dtype, jnp.float8_e4m3fn):
-        return f"the cache must be {dtype.name}, as the queries are, or float8_e4m3fn, not {cache_dtype.name}"
-    check = _implementation(backend).unsupported
-    return check(dtype=dtype, head_dim=head_dim, page_size=page_size, planes=planes, fp8=cache_dtype != dtype)
+    """Why `kernel_for` finds only the reference, or None if it finds a kernel."""
+    found = kernel_for(
+        backend, dtype=dtype, head_dim=head_dim, page_size=page_size, planes=planes, cache_dtype=cache_dtype
+    )
+    return found.reason if found.backend == "reference" else None
 
 
 @functools.partial(jax.jit, static_argnames=("scale", "backend", "partial"))
@@ -83,10 +95,10 @@ def tree_attention(
     if not q.dtype == k.dtype == v.dtype or cache.dtype not in (q.dtype, jnp.float8_e4m3fn):
         raise ValueError(f"q, k, v and the cache differ in dtype: {[x.dtype.name for x in (q, k, v, cache)]}")
     _, planes, _, page_size, _ = cache.shape
-    reason = unsupported(
+    chosen, reason = kernel_for(
         backend, dtype=q.dtype, head_dim=head_dim, page_size=page_size, planes=planes, cache_dtype=cache.dtype
     )
-    if reason:
+    if chosen == "reference" and reason:
         raise ValueError(f"the {backend} tree attention cannot run: {reason}")
     padded = padded_head_dim(backend, head_dim, kv_heads)
     if cache.shape[-1] != kv_heads * padded:
@@ -96,7 +108,7 @@ def tree_attention(
         v = k
     padding = [(0, 0), (0, 0), (0, 0), (0, padded - head_dim)]
     q, k, v = (jnp.pad(x, padding) for x in (q, k, v))
-    attend = _implementation(backend).attend
+    attend = implementation("tree_attention", chosen).attend
     if backend == "tpu_interpret":
         attend = functools.partial(attend, interpret=True)
     result = attend(

@@ -22,6 +22,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas import chip
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas import gpu_widening as widening
 from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
@@ -56,7 +57,7 @@ def tuning_for(tiles: int, rows: int, wide: bool = False, fp8: bool = False) -> 
         largest = 4
     else:
         largest = 2
-    fills_card = 2 ** int(math.log2(max(lanes.SMS / tiles, 1)))
+    fills_card = 2 ** int(math.log2(max(chip.multiprocessors() / tiles, 1)))
     if fills_card == 1 and rows <= TILE_ROWS:  # a round, and not the tiles of a prompt, whose contexts are alike
         return Tuning(splits=1, stages=1 if fp8 else 2, outliers=4)  # either way three blocks fit on a multiprocessor
     return Tuning(splits=min(largest, fills_card), stages=2)

@@ -141,7 +141,7 @@ def _parser(prog: str, description: str) -> argparse.ArgumentParser:
     parser.add_argument("--rows", help="only the suite's rows of these names, separated by commas")
     parser.add_argument("--rounds", type=report.count, default=60, help="timed rounds a row (default: 60)")
     parser.add_argument("--dtype", default="auto", choices=("auto", "bfloat16", "float16", "float32"))
-    parser.add_argument("--kernels", default="auto", choices=("auto", "pallas", "reference", "interpret"))
+    parser.add_argument("--kernels", default="auto", choices=("auto", "pallas", "portable", "reference", "interpret"))
     parser.add_argument("--profile", action="store_true", help="also list the kernels that take the time")
     parser.add_argument("--no-peer", action="store_true", help="leave out transformers, which needs torch and a GPU")
     parser.add_argument("--json", type=report.output_file, help="write the results here")

@@ -58,8 +58,9 @@ class Settings(Checked):
         choices=("auto", "dummy"), as_default=("hf", "safetensors", "fastsafetensors", "instanttensor"),
     )  # fmt: skip
     kernels: str = setting(
-        "auto", "auto: Pallas where it runs; pallas: fail otherwise; interpret: the TPU kernels, on any machine",
-        choices=("auto", "pallas", "reference", "interpret"),
+        "auto", "auto: Pallas where it runs; pallas: fail otherwise; portable: not Hopper's own; "
+        "interpret: the TPU kernels, on any machine",
+        choices=("auto", "pallas", "portable", "reference", "interpret"),
     )  # fmt: skip
     context_length: int | None = setting(
         None, "the most tokens in a request, prompt and output, as in 8192, 32k or auto (default: the model's)",

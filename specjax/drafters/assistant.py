@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.backend import GPU_BACKENDS
 from specjax.drafters.base import Candidates, Context, Drafter, Run
 from specjax.drafters.grow import Frontier, grow
 from specjax.drafters.tree import Shape, Tree
@@ -132,7 +133,7 @@ class Assistant(Drafter):
             first=context.rank(logits, 1, shape.topk),
             expand=expand,
             carry=feature.repeat(shape.topk, 1),
-            unroll=context.backend == "gpu",
+            unroll=context.backend in GPU_BACKENDS,
         )
         return tree, state
 

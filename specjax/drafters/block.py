@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.backend import GPU_BACKENDS
 from kernels_pallas.linear import split_heads
 from specjax.drafters.base import Candidates, Context, Drafter, Run
 from specjax.drafters.batches import batch_from_root, batch_of_run
@@ -244,7 +245,7 @@ class BlockDrafter(Drafter, Deriving):
         memory, first = children(memory, context.root[:, None], 0)
         width = exact_width(shape)
         carry = memory.repeat(width, 1)
-        unroll = context.backend == "gpu"
+        unroll = context.backend in GPU_BACKENDS
         return grow(context, shape, first=first, expand=expand, carry=carry, width=width, unroll=unroll)
 
     def _with_confidence(self, chain: Tree, hidden: Float[Array, "B S hidden"]) -> Tree:

@@ -13,6 +13,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.accept import top_k
+from kernels_pallas.backend import GPU_BACKENDS
 from specjax.drafters.base import Candidates, Context
 from specjax.drafters.block import BlockDrafter, BlockLayout
 from specjax.drafters.grow import Frontier, exact_width, grow
@@ -167,7 +168,7 @@ class DFlash2(BlockDrafter):
             return None, children(nodes.tokens, nodes.depth)
 
         first = children(context.root[:, None], 0)
-        unroll = context.backend == "gpu"
+        unroll = context.backend in GPU_BACKENDS
         tree = grow(context, shape, first=first, expand=expand, carry=None, width=exact_width(shape), unroll=unroll)
         if tree.logits is None:
             return tree

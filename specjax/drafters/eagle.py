@@ -16,6 +16,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.backend import GPU_BACKENDS
 from specjax.drafters.base import Candidates, Context, Drafter, Run
 from specjax.drafters.batches import batch_from_root, batch_of_run
 from specjax.drafters.grow import Frontier, from_positions, grow
@@ -161,7 +162,7 @@ class Eagle(Drafter):
             first=context.rank(logits, 1, shape.topk, self.ids),
             expand=expand,
             carry=(feature.repeat(shape.topk, 1), pending),
-            unroll=cache.backend == "gpu",
+            unroll=cache.backend in GPU_BACKENDS,
         )
         return tree, state._replace(cache=cache)
 

@@ -66,11 +66,6 @@ class LayerState:
     A subclass is a frozen dataclass and a pytree. What it keeps of a token lies under that token's page number.
     """
 
-    @property
-    def fallback(self) -> str | None:
-        """Why its layers run the reference although kernels were asked for. Start-up reports it."""
-        return None
-
     def specs(self) -> list[PartitionSpec]:
         """Where each of its arrays lies on the mesh."""
         raise NotImplementedError
@@ -112,7 +107,7 @@ class Cache:
     states: tuple[LayerState, ...]
     places: tuple[Place, ...] = field(metadata={"static": True})  # for each layer, and then each indexer
     page_size: int = field(metadata={"static": True})
-    backend: Backend = field(metadata={"static": True})  # the reference, if some state has a fallback
+    backend: Backend = field(metadata={"static": True})  # the one asked for. A state that cannot take it has its own
 
     @classmethod
     def create(cls, specs: Sequence[StateSpec | StateOf], config: CacheConfig) -> "Cache":
@@ -129,12 +124,8 @@ class Cache:
             states=states,
             places=tuple(places),
             page_size=config.page_size,
-            backend="reference" if any(state.fallback for state in states) else config.backend,
+            backend=config.backend,
         )
-
-    @property
-    def fallback(self) -> str | None:
-        return next((state.fallback for state in self.states if state.fallback), None)
 
     def specs(self) -> list[PartitionSpec]:
         return [spec for state in self.states for spec in state.specs()]

@@ -120,7 +120,7 @@ class PagedKVSpec:
         if config.page_size % cp_size:
             raise ConfigError(f"page_size {config.page_size} must be a multiple of cp_size {cp_size}")
         cache_dtype = FP8 if self.fp8 else self.dtype
-        reason = kernel.unsupported(
+        backend, reason = kernel.kernel_for(
             config.backend,
             dtype=self.dtype,
             head_dim=head_dim,
@@ -128,7 +128,6 @@ class PagedKVSpec:
             planes=planes,
             cache_dtype=cache_dtype,
         )
-        backend: Backend = "reference" if reason else config.backend
         shape = kernel.cache_shape(
             layers=layers,
             pages=config.window_pages if self.in_window_pool else config.pages,
@@ -156,10 +155,6 @@ class PagedKV(KVState):
     shards: int = field(metadata={"static": True})  # devices that share its heads
     cp_size: int = field(metadata={"static": True})  # devices that each hold a stripe of every page
     in_window_pool: bool = field(metadata={"static": True})
-
-    @property
-    def fallback(self) -> str | None:
-        return self.unsupported
 
     @property
     def page_size(self) -> int:

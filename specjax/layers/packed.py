@@ -5,11 +5,8 @@ from typing import Any, TypeVar
 
 import jax
 
-from kernels_pallas import experts, linear
 from kernels_pallas.quantised import Quantised
 from specjax.layers.attention import CachedAttention
-from specjax.layers.linear import Linear
-from specjax.layers.moe import RoutedExperts
 from specjax.weights.weight import Weight, weights_in
 
 Modules = TypeVar("Modules")
@@ -34,20 +31,7 @@ def without_fp8_rounding(modules: Modules) -> Modules:
     return modules if is_unchanged else copy
 
 
-def packed_fallback(modules: Any) -> str | None:
-    """Why the kernels cannot read some packed weight, which XLA then widens for each product. None if they can."""
-    for part in jax.tree.leaves(modules, is_leaf=lambda part: isinstance(part, Linear | RoutedExperts)):
-        reason = None
-        if isinstance(part, Linear) and part.weight.scheme:
-            reason = linear.unsupported(part.backend, _shard_of(part.weight), part.weight.dtype)
-        elif isinstance(part, RoutedExperts) and weight_format(part):
-            reason = experts.unsupported(part.backend, (_shard_of(part.gate_up), _shard_of(part.down)), part.down.dtype)
-        if reason:
-            return reason
-    return None
-
-
-def _shard_of(weight: Weight) -> Any:
+def shard_of(weight: Weight) -> Any:
     """The shapes that one device has."""
 
     def own(leaf: jax.Array) -> jax.ShapeDtypeStruct:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backend import native_backend
 from specjax.models.decoder import Decoder
+from specjax.step.kernel_guard import guarded
 from specjax.training.features import Features, read
 from specjax.training.objective import Batch, Guesses, Model, Objective, Params
 from specjax.training.placement import by_rows, from_host, in_place
@@ -79,7 +80,7 @@ class Trainer:
         return state, {"loss": float(loss), "gradient_norm": float(norm)}
 
     def features(self, rows: Rows) -> Features:
-        attention_backend, _ = native_backend(jax.local_devices()[0])
+        attention_backend, _ = guarded(native_backend(jax.local_devices()[0]).backend)
         return read(self.frozen.target, rows, self.spec.taps, backend=attention_backend)
 
     def guess(self, params: Params, rows: Rows, features: Features, anchors: Int[np.ndarray, "B A"]) -> Guesses:

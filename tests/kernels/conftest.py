@@ -6,7 +6,10 @@ from kernels_pallas.backend import native_backend
 NATIVE, _ = native_backend(jax.devices()[0])
 
 
-@pytest.fixture(params=["reference", "tpu_interpret" if NATIVE == "reference" else NATIVE])
+KERNELS = {"reference": ["tpu_interpret"], "gpu": ["gpu", "portable"]}.get(NATIVE, [NATIVE])
+
+
+@pytest.fixture(params=["reference", *KERNELS])
 def backend(request):
     """Every case runs on the reference and on this machine's kernels; without any, on the TPU interpreter."""
     return request.param

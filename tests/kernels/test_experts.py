@@ -39,7 +39,7 @@ def test_matches_a_direct_computation(tokens, hidden, inner, biased, dtype, back
         wanted[choices == expert] = gate / (1 + np.exp(-gate)) * up @ second + added[1]
     if backend != "tpu_interpret":  # a CPU's stand-in for the ragged product does multiply by every expert
         weights[0][38] = weights[1][38] = np.nan
-    assert uses_kernel(backend, weights[1]) == (backend == "gpu" and dtype != "float32")
+    assert uses_kernel(backend, weights[1]) == (backend in ("gpu", "portable") and dtype != "float32")
     got = jax.jit(through_experts, static_argnums=(4, 5))(
         x, choices, weights, biases if biased else None, swiglu, backend
     )

@@ -3,7 +3,6 @@
 import functools
 import json
 import shutil
-from types import SimpleNamespace
 
 import jax
 import numpy as np
@@ -169,15 +168,6 @@ def test_a_whole_round_compiles_for_v6e_with_the_cache_in_place(monkeypatch):
     memory, cache = compiled.memory_analysis(), state.cache.states[0].data.size * 2
     assert {"tree_attention", "choose", "walk"} <= mosaic_kernels(compiled)
     assert memory.alias_size_in_bytes > cache > 4 * memory.temp_size_in_bytes
-
-
-def test_a_hopper_card_takes_the_kernels_only_with_a_jax_that_lowers_them(monkeypatch):
-    card = SimpleNamespace(platform="gpu", compute_capability="9.0")
-    monkeypatch.setattr("kernels_pallas.backend.JAX_SUITS_GPU", True)
-    assert native_backend(card) == ("gpu", None)
-    monkeypatch.setattr("kernels_pallas.backend.JAX_SUITS_GPU", False)
-    backend, reason = native_backend(card)
-    assert backend == "reference" and f"not {jax.__version__}" in reason
 
 
 @pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")

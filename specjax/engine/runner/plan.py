@@ -6,23 +6,21 @@ from dataclasses import dataclass
 
 import jax
 
-from kernels_pallas import experts
 from specjax.config.settings import Settings
 from specjax.drafters.base import Drafter
 from specjax.drafters.graft import Grafted
 from specjax.drafters.tree import Shape
 from specjax.engine.runner import memory, menu
+from specjax.engine.runner.kernel_report import describe_kernels
 from specjax.engine.runner.menu import MixedPass, Processing, Program
 from specjax.errors import ConfigError
-from specjax.layers.cache import Cache, CacheConfig
-from specjax.layers.moe import RoutedExperts
-from specjax.layers.packed import packed_fallback, weight_format
+from specjax.layers.cache import CacheConfig
 from specjax.loading import resolve_backend
 from specjax.models.vision.images import MAX_IMAGE_TOKENS, MAX_IMAGES
 from specjax.rounding import cdiv
 from specjax.sampling.metadata import Processor
 from specjax.step.held import StagedCacheConfig
-from specjax.step.state import Pair, init_state
+from specjax.step.state import Pair
 
 _SCORING_TILES = 8  # at most, in a prefill that returns logprobs: each token then takes a row of logits
 _GIVEN_TOKENS = 16  # at least, that the host can offer a request as drafts
@@ -129,7 +127,7 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
         prefills=prefills,
         decodes=decodes,
         rejection=rejection,
-        kernels=_describe_kernels(settings, pair, pool, reason),
+        kernels=describe_kernels(settings.kernels, pair, pool, reason),
         ranks=settings.dp_size,
         caching=not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages),
         processing=processing,
@@ -183,44 +181,3 @@ def _shapes(settings: Settings, drafter: Drafter) -> tuple[Shape, ...]:
     if drafter.ids is not None and len(drafter.ids) < shapes[0].topk:
         raise ConfigError(f"the draft has only {len(drafter.ids)} ids: set speculative_eagle_topk to no more than that")
     return shapes
-
-
-def _describe_kernels(settings: Settings, pair: Pair, pool: CacheConfig, reason: str | None) -> str:
-    state = jax.eval_shape(lambda weights: init_state(weights, pool), pair)
-    names = {"gpu": "Pallas (Mosaic GPU)", "tpu": "Pallas (TPU)", "tpu_interpret": "Pallas (TPU, interpreted)"}
-    paths = {}
-    for owner, part in (("target", state.cache), ("drafter", state.draft)):
-        for cache in jax.tree.leaves(part, is_leaf=lambda x: isinstance(x, Cache)):
-            if isinstance(cache, Cache):
-                why = cache.fallback or reason
-                if why and settings.kernels in ("pallas", "interpret"):
-                    raise ConfigError(f"kernels is {settings.kernels}, but the {owner} cannot use them: {why}")
-                paths[owner] = f"the XLA reference ({why})" if why else names[cache.backend]
-    why = _experts_fallback(pair) if paths["target"] == names["gpu"] else None
-    if why:
-        if settings.kernels == "pallas":
-            raise ConfigError(f"kernels is pallas, but the experts cannot use them: {why}")
-        paths["experts"] = f"the XLA reference ({why})"
-    why = packed_fallback(pair)
-    if why:
-        if settings.kernels == "pallas":
-            raise ConfigError(f"kernels is pallas, but the quantised weights cannot use them: {why}")
-        paths["quantised weights"] = f"the XLA reference ({why})"
-    if len(set(paths.values())) == 1:
-        return paths["target"]
-    return "; ".join(f"{owner}: {path}" for owner, path in paths.items())
-
-
-def _experts_fallback(pair: Pair) -> str | None:
-    """Why some experts cannot take the GPU kernel, or None if all can."""
-    for part in jax.tree.leaves(pair, is_leaf=lambda x: isinstance(x, RoutedExperts)):
-        if (
-            isinstance(part, RoutedExperts)
-            and not weight_format(part)
-            and not experts.uses_kernel("gpu", part.down[...])
-        ):
-            _, inner, hidden = part.down.shape
-            return (
-                f"a device's part of each is {inner} by {hidden}, not multiples of 64; a larger ep_size may make it so"
-            )
-    return None

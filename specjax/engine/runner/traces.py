@@ -31,6 +31,7 @@ from flax import nnx
 
 import kernels_pallas
 import specjax
+from kernels_pallas import chip
 from specjax.engine.runner import compile_cache, patches
 from specjax.step.state import Pair
 from specjax.weights.local import replacing
@@ -131,7 +132,9 @@ class Trace:
         self.source = SOURCE
         skipped = ("cache", "log", "platform")
         self.options = {k: v for k, v in sorted(jax.config.values.items()) if not any(word in k for word in skipped)}
-        machine = (_LIBRARIES, self.platform, jax.devices()[0].device_kind)
+        device = jax.devices()[0]
+        self.card = chip.Card.like(device) if device.platform == "gpu" else None  # which a helper does not see
+        machine = (_LIBRARIES, self.platform, device.device_kind, self.card)
         key = repr((SOURCE, machine, self.options, self.args, description))
         self.file = folder / hashlib.sha256(key.encode()).hexdigest()
 
@@ -269,7 +272,8 @@ def _help(requests: IO[bytes], replies: IO[bytes]) -> None:
         for name, value in trace.options.items():
             if jax.config.values.get(name, value) != value:
                 jax.config.update(name, value)
-        sealed = trace.export()
+        with chip.tracing_for(trace.card) if trace.card else contextlib.nullcontext():
+            sealed = trace.export()
         replies.write(b"%s%d\n%s" % (_DONE, len(sealed), sealed))
         replies.flush()
 

@@ -92,6 +92,6 @@ def test_experts_that_cannot_take_their_kernel_are_named(monkeypatch):
         return plan.make_plan(settings, pair, chip, memory.Free(80 * 2**30, 0)).kernels
 
     assert kernels(128, kernels="pallas") == "Pallas (Mosaic GPU)"
-    assert "experts: the XLA reference (a device's part of each is 96 by 2048" in kernels(96)
+    assert "experts: the XLA reference (a matrix is 96 by 2048" in kernels(96)
     with pytest.raises(ConfigError, match="the experts cannot use them"):
         kernels(96, kernels="pallas")
