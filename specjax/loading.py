@@ -31,6 +31,7 @@ from specjax.drafters.own import OwnDrafter, build_drafter, check_export, fill_p
 from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
 from specjax.layers.moe import MoEConfig
+from specjax.models.adapters import add_adapters
 from specjax.models.config import ModelConfig
 from specjax.models.config_file import overridden
 from specjax.models.decoder import Decoder
@@ -38,6 +39,7 @@ from specjax.models.registry import Model, format_of, import_family, read_model
 from specjax.models.vision.config import VisionConfig, read_processor
 from specjax.step.kernel_guard import guarded
 from specjax.step.state import Pair
+from specjax.weights import peft
 from specjax.weights.checkpoint import Checkpoint
 from specjax.weights.formats import detect
 from specjax.weights.hub import model_folder, read_json
@@ -57,7 +59,7 @@ _OF_WEIGHTS = (  # the settings that start so
     "tokenizer_path", "revision", "download_dir", "model_family", "json_model_override_args", "dtype", "load_format",
     "kernels", "context_length", "max_images", "ep_size", "speculative_algorithm", "speculative_draft",
     "speculative_token_map", "speculative_dflash", "speculative_dspark", "speculative_ngram", "quantization",
-    "disable_fp8_activations", "kv_cache_dtype",
+    "disable_fp8_activations", "kv_cache_dtype", "lora_paths", "enable_lora",
 )  # fmt: skip
 _MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
 
@@ -138,6 +140,7 @@ def load_pair(
         check_export(draft_config, str(draft))
     token_map = settings.speculative_token_map
     ids = read_token_map(token_map, settings.download_dir) if token_map else None
+    adapters = {name: peft.read_adapter(path, settings.download_dir) for name, path in settings.adapters.items()}
     dtype = resolve_dtype(settings.dtype)
     precision = target_precision(settings, model.format, dtype)
     draft_format = model.format if draft_config is None else format_of(draft_config, str(draft))
@@ -160,6 +163,7 @@ def load_pair(
     weights.expert_groups = settings.ep_size
     weights.precision = precision
     target = model.build(weights)
+    add_adapters(target, adapters, weights.origins if isinstance(weights, Checkpoint) else {})
     weights.precision = of_the_draft
     mtp = _load_mtp(settings, weights, target) if settings.drafts_with_mtp else None
     weights.finish()
@@ -289,10 +293,8 @@ def _restricted(drafter: Drafter, ids: Int[Array, "Vd"] | None) -> Drafter:
 
 
 def _read_config(folder: Path, source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if (folder / "adapter_config.json").is_file():
-        raise ConfigError(
-            f"{source} holds a LoRA adapter (adapter_config.json), which is not supported: merge it first"
-        )
+    if (folder / peft.CONFIG).is_file():
+        raise ConfigError(f"{source} holds a LoRA adapter ({peft.CONFIG}): give it as lora_paths, beside its model")
     config = read_json(folder / "config.json")
     if not config.get(detect.KEY) and (folder / detect.MODELOPT_FILE).is_file():
         config[detect.KEY] = {"quant_method": "modelopt", **read_json(folder / detect.MODELOPT_FILE)}

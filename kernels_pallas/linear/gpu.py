@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 from kernels_pallas import chip, gpu_packed, gpu_prefetch
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
+from kernels_pallas.linear.gpu_low_rank import Shrunk, expanding
 from kernels_pallas.linear.reference import Activation
 from kernels_pallas.quantised import Matrix, Quantised, sides
 
@@ -153,6 +154,7 @@ def _product(
     epilogue: Callable[..., Callable[[list[Array]], None]],
     extras: Any,
     out_type: tuple[jax.ShapeDtypeStruct, ...],
+    low_rank: Shrunk | None,
 ) -> tuple[Array, ...]:
     """Runs the product, and has a warp finish each row of each tile.
 
@@ -161,6 +163,8 @@ def _product(
     meanwhile. It returns the function that takes the row's strips.
     """
     x, weight, gain, bias = operands
+    if low_rank is not None:
+        epilogue, extras = expanding(epilogue, extras, low_rank, panels=panels)
     if isinstance(weight, Quantised):
         return gpu_packed.product(
             x,
@@ -244,6 +248,7 @@ def linear(
     gate: Activation | None,
     dtype: np.dtype,
     ahead: Matrix | None,
+    low_rank: Shrunk | None = None,
 ) -> Float[Array, "T outputs"]:
     def epilogue(row: Array, columns: pl.Slice, residual: Ref, out: Ref) -> Callable[[list[Array]], None]:
         added = 0 if residual is None else load_strip(residual.at[row, columns])
@@ -265,6 +270,7 @@ def linear(
         widths=(128, 256, 384) if gate else (64, 128, 256),
         epilogue=epilogue,
         extras=residual,
+        low_rank=low_rank,
         out_type=(jax.ShapeDtypeStruct((len(x), sides(weight)[1] // panels), dtype),),
     )
     return y
@@ -291,6 +297,7 @@ def project_qkv(
     heads: int,
     eps: float,
     ahead: Matrix | None,
+    low_rank: Shrunk | None = None,
 ) -> tuple[Array, ...]:
     kv_heads = (sides(weight)[1] // HEAD_DIM - heads) // 2
     counts = (heads, kv_heads, kv_heads)
@@ -322,6 +329,7 @@ def project_qkv(
         widths=(HEAD_DIM,),
         epilogue=epilogue,
         extras=(rope, head_gains),
+        low_rank=low_rank,
         out_type=out_type,
     )
 

@@ -18,7 +18,7 @@ ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
 }
 
 
-def _normalise(x: Float[Array, "*s n"], gain: Float[Array, "n"] | None, eps: float) -> Float[Array, "*s n"]:
+def normalise(x: Float[Array, "*s n"], gain: Float[Array, "n"] | None, eps: float) -> Float[Array, "*s n"]:
     if gain is None:
         return x
     wide = x.astype(jnp.float32)
@@ -58,7 +58,7 @@ def left_operand(
 ) -> tuple[Float[Array, "T inputs"], Float[Array, "T 1"] | None]:
     """What multiplies the weight, and then any factors for the product's rows."""
     if not (isinstance(weight, Quantised) and weight.fp8_activations):
-        return _normalise(x, gain, eps), None
+        return normalise(x, gain, eps), None
     rows, factors = fp8_rows(x, gain, eps)
     return rows.astype(jnp.bfloat16 if x.dtype == jnp.float16 else x.dtype), factors  # float16 could overflow
 
@@ -112,7 +112,7 @@ def split_heads(
     cos, sin = rope[:, :, None]
 
     def turn(x: Array, gain: Array | None) -> Array:
-        first, second = jnp.split(_normalise(x.astype(jnp.float32), gain, eps), 2, axis=-1)
+        first, second = jnp.split(normalise(x.astype(jnp.float32), gain, eps), 2, axis=-1)
         return jnp.concatenate([first * cos - second * sin, second * cos + first * sin], -1).astype(x.dtype)
 
     q, kv = jnp.split(qkv.reshape(len(qkv), -1, 2 * rope.shape[2]), [heads], axis=1)

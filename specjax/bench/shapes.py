@@ -1,7 +1,10 @@
 """Published model shapes with random weights, built by the same code that loads checkpoints."""
 
+import functools
 from typing import Any
 
+import jax
+import numpy as np
 from jax.typing import DTypeLike
 
 from kernels_pallas.backend import Backend
@@ -12,8 +15,10 @@ from specjax.drafters.ngram import Ngram
 from specjax.errors import ConfigError
 from specjax.layers.moe import MoEConfig
 from specjax.loading import with_packed_head
+from specjax.models.adapters import add_adapters, layer_matrices
 from specjax.models.decoder import Decoder
 from specjax.models.registry import read_model
+from specjax.weights.peft import Factors
 from specjax.weights.quantised import ON_LOAD, Precision
 from specjax.weights.source import RandomWeights
 
@@ -82,6 +87,20 @@ def random_drafter(
         raise ConfigError(f"the drafter cannot be nextn, as {shape} has no MTP layer")
     drafter = Mtp(weights, target) if method == "nextn" else load_drafter(draft_config(method, shape), weights, target)
     return with_packed_head(drafter, weights.precision)
+
+
+def with_random_adapter(target: Decoder, rank: int) -> Decoder:
+    """A copy that shares the target's weights, with one adapter on every projection of its layers."""
+    rng = np.random.default_rng(0)
+
+    @functools.cache
+    def factors(outputs: int, inputs: int) -> Factors:
+        return Factors(rng.normal(0, inputs**-0.5, (rank, inputs)), rng.normal(0, 0.1 * rank**-0.5, (outputs, rank)))
+
+    modules = {name.removesuffix(".weight"): factors(*own.shape) for name, own in layer_matrices(target).items()}
+    copy = jax.tree.map(lambda leaf: leaf, target)
+    add_adapters(copy, {"random": modules}, origins={})
+    return copy
 
 
 def draft_config(method: str, shape: str) -> dict[str, Any]:

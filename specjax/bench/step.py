@@ -14,7 +14,7 @@ from tqdm.auto import tqdm
 from specjax import loading
 from specjax.bench import floor, peer, profile, report
 from specjax.bench.forced import Forced, ForcedRunner
-from specjax.bench.shapes import random_drafter, random_target
+from specjax.bench.shapes import random_drafter, random_target, with_random_adapter
 from specjax.bench.suite import Row, read_suite
 from specjax.config.settings import Settings, field_type
 from specjax.engine.loop import EngineLoop
@@ -107,7 +107,8 @@ class Case:
 
     def _request(self, seed: int, length: int, limit: int) -> Request:
         row = self.row
-        params = SamplingParams(temperature=row.temperature, top_k=row.top_k, top_p=row.top_p)
+        adapter = next(iter(self.pair.target.adapter_names), None)
+        params = SamplingParams(temperature=row.temperature, top_k=row.top_k, top_p=row.top_p, lora_path=adapter)
         prompt = np.random.default_rng(seed).integers(self.pair.target.config.vocab_size, size=length).tolist()
         return Request(id=str(seed), prompt=prompt, params=params, limit=limit, seed=seed)
 
@@ -182,7 +183,7 @@ def main(prog: str, description: str, argv: list[str]) -> None:
         fp8_cache = row.kv_cache_dtype == "fp8"
         target = target_of(row.shape, dtype, backend, quantization=row.quantization, fp8_cache=fp8_cache)
         drafter = drafter_of(row.drafter, row.shape, target, quantization=row.draft_quantization, fp8_cache=fp8_cache)
-        return Pair(target, drafter)
+        return Pair(with_random_adapter(target, row.lora_rank) if row.lora_rank else target, drafter)
 
     cases = [Case(row, pair_of(row), args.rounds, args.kernels) for row in tqdm(rows, "Tracing")]
     for case in cases:

@@ -21,6 +21,7 @@ class Row(Checked):
     quantization: str = setting("none", "of the target's layers", choices=QUANTIZATIONS)
     draft_quantization: str = setting("none", "of the drafter and its head", choices=("none", *ON_LOAD))
     kv_cache_dtype: str = setting("auto", "of both caches", choices=("auto", "fp8"))
+    lora_rank: int | None = setting(None, "of an adapter on every projection, which all requests use", high=512)
     steps: int | None = setting(None, "draft depth")
     topk: int | None = setting(None, "children of a node")
     nodes: int | None = setting(None, "nodes verified for a request, counting the root")

@@ -134,6 +134,13 @@ _WARNING = (
         "NGRAM ranks every match within a request",
         valued="--speculative-ngram-min-bfs-breadth --speculative-ngram-match-type --speculative-ngram-capacity",
     ),
+    Rule(
+        Effect.WARNS,
+        "every adapter stays on the device, and any may share a batch",
+        switches="--fully-sharded-loras --enable-lora-overlap-loading",
+        valued="""--max-lora-rank --max-loras-per-batch --max-loras --max-loaded-loras --max-cpu-loras
+            --lora-eviction-policy --lora-backend --max-lora-chunk-size --lora-extra-vocab-size""",
+    ),
     Rule(Effect.WARNS, "llguidance runs every grammar", valued="--grammar-backend --guided-decoding-backend"),
     Rule(Effect.WARNS, "a stream gets each step's tokens as they come", valued="--stream-interval"),
     Rule(Effect.WARNS, "--log-interval paces the lines on throughput, in seconds", valued="--decode-log-interval"),
@@ -189,10 +196,12 @@ _REFUSING = (
     Rule(Effect.REFUSED, "set HF_TOKEN in the environment", valued="--hf-token"),
     Rule(
         Effect.REFUSED,
-        "merge a LoRA adapter into its checkpoint first",
-        switches="--enable-lora",
-        valued="--lora-paths --lora-modules",
+        "an adapter changes all the modules that it has factors for",
+        valued="--lora-target-modules",
+        accepts=("all",),
     ),
+    Rule(Effect.REFUSED, "an adapter is kept in --dtype", valued="--lora-dtype", accepts=("auto",)),
+    Rule(Effect.REFUSED, "a request names its adapter", valued="--default-mm-loras"),
     Rule(
         Effect.REFUSED,
         "there is no pipeline parallelism; use --tp-size or --ep-size",

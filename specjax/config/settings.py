@@ -5,6 +5,7 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
+from specjax.config import lora_paths
 from specjax.config.fields import AUTO, Checked, Form, field_type, setting
 from specjax.errors import ConfigError
 
@@ -93,6 +94,12 @@ class Settings(Checked):
         None, "tokens of one image, to which a larger one is scaled down (default: 4096, or 1024 on a CPU)", high=2**14
     )
 
+    lora_paths: str | tuple[str, ...] | None = setting(
+        None, "PEFT's LoRA adapters, each as NAME=PATH, PATH or JSON, which a request picks by name", "--lora-modules",
+        form=Form.SEVERAL,
+    )  # fmt: skip
+    enable_lora: bool | None = setting(None, "implied by --lora-paths, which it needs")
+
     disable_radix_cache: bool = setting(False, "turn the prefix cache off")
     disable_logit_features: bool = setting(
         False, "start sooner, and refuse penalties, logit bias, minimum lengths, logprobs and grammars"
@@ -168,6 +175,7 @@ class Settings(Checked):
     )  # fmt: skip
 
     def __post_init__(self) -> None:
+        self._resolve("lora_paths", lora_paths.as_texts(self.lora_paths))
         super().__post_init__()
         if not self.model_path:
             raise ConfigError("model_path is required: a Hub id or a folder")
@@ -177,6 +185,9 @@ class Settings(Checked):
         for name, as_it_is in _ASKS_NOTHING.items():
             if getattr(self, name) == as_it_is and not (self.speculative_draft_model_path or self.drafts_with_mtp):
                 self._resolve(name, None)
+        has_adapters = bool(self.adapters)
+        if self.enable_lora not in (None, has_adapters):
+            raise ConfigError("enable_lora goes with lora_paths: adapters are loaded only at the start")
         self._check_method()
         self._check_options_of_the_method()
         self._check_mesh()
@@ -191,6 +202,11 @@ class Settings(Checked):
     def draft_overrides(self) -> dict[str, Any]:
         """What to lay over the draft's `config.json`."""
         return json.loads(self.speculative_draft_model_override_args or "{}")
+
+    @property
+    def adapters(self) -> dict[str, str]:
+        """The LoRA adapters' paths, by their names."""
+        return lora_paths.by_name(self.lora_paths)
 
     @property
     def pinned(self) -> bool:

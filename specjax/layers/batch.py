@@ -50,6 +50,7 @@ class ForwardBatch:
     window_table: Int[Array, "B W"] | None = None  # for the sliding layers, if they have a pool of their own
     parts: tuple["ForwardBatch", ...] = ()  # of a batch that is `joined`
     chosen: Int[Array, "B Q K"] | None = None  # the keys that each token sees, where an indexer has chosen them
+    adapters: Int[Array, "B"] | None = None  # each row's LoRA adapter, counted from 1; 0 for none
     is_prefill: bool = field(default=False, metadata={"static": True})
 
     @classmethod
@@ -86,12 +87,14 @@ class ForwardBatch:
         """
         positions = join_rows(parts, [part.pack(part.positions) for part in parts])[:, None]
         rows = len(positions)
+        adapters = None if parts[0].adapters is None else join_rows(parts, [part.adapter_ids for part in parts])
         return cls(
             positions=positions,
             key_positions=positions,
             mask=jnp.ones((rows, 1, 1), bool),
             page_table=jnp.zeros((rows, 0), jnp.int32),
             lengths=positions[:, 0],
+            adapters=adapters,
             parts=tuple(part.replace(is_prefill=True) for part in parts),
             is_prefill=True,
         )
@@ -110,6 +113,11 @@ class ForwardBatch:
         """Of a batch that is packed."""
         assert self.packing
         return self.packing.rows
+
+    @property
+    def adapter_ids(self) -> Int[Array, "T"]:
+        assert self.adapters is not None
+        return self.pack(jnp.broadcast_to(self.adapters[:, None], self.positions.shape))
 
     def sequence_parallel(self, shards: int) -> bool:
         """Whether each device holds only its share of the stream's rows. A round has too few to pay for that."""

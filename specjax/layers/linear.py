@@ -17,6 +17,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backend import Backend
 from kernels_pallas.linear import linear
+from kernels_pallas.linear.low_rank import WITH_LOW_RANK, LowRank
 from kernels_pallas.mesh import TP, on_shards
 from kernels_pallas.quantised import Matrix, Quantised, dequantise
 from specjax.layers.norm import RMSNorm, normed
@@ -35,6 +36,24 @@ class Projection(NamedTuple):
     outputs: int
     split: Split | None = None
     adapt: Callable[[Recipe], Recipe] | None = None  # reorders the rows of the matrix and the bias as they load
+
+
+@nnx.register_data_type
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Adapters:
+    """The factors of all LoRA adapters for one product, as in `LowRank`, split as its weight is."""
+
+    down: Weight
+    up: Weight
+    widths: tuple[int, ...] = dataclasses.field(metadata={"static": True})  # of each projection, on one device
+    ids: Int[Array, "T"] | None = None  # only within a pass that uses adapters
+
+    def for_rows(self, rows: int) -> LowRank:
+        """Inside `on_shards`, where a device may have only its share of the pass's rows."""
+        assert self.ids is not None
+        ids = self.ids if rows == len(self.ids) else self.ids.reshape(-1, rows)[lax.axis_index(TP)]
+        return LowRank(down=self.down[...], up=self.up[...], ids=ids, widths=self.widths)
 
 
 class _Layout(NamedTuple):
@@ -99,6 +118,7 @@ class Linear(nnx.Module):
     def __init__(self, weight: Weight, bias: Weight | None, *, layout: _Layout, outputs: int | None):
         self.weight = weight
         self.bias = nnx.data(bias)
+        self.adapters: Adapters | None = nnx.data(None)
         self.layout = layout
         columns = weight.shape[0 if layout.outputs_first else 1]
         self.outputs = outputs or columns  # any further columns are padding
@@ -233,6 +253,8 @@ class Linear(nnx.Module):
         operands: dict[str, Any] = {"bias": None if self.bias is None else self.bias[...]}
         if norm is not None:
             operands |= {"gain": norm.weight[...], "eps": norm.eps}
+        if self.adapters is not None and self.adapters.ids is not None:
+            op = functools.partial(WITH_LOW_RANK[op], low_rank=self.adapters.for_rows(len(x)))
         weight = self.weight.values
         if self.layout.outputs_first and not isinstance(weight, Quantised):
             weight = weight.T

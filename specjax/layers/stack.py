@@ -9,6 +9,7 @@ import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
+from specjax.layers import lora
 from specjax.layers.batch import ForwardBatch
 from specjax.layers.cache import Cache, CacheConfig, Pending, StateOf
 from specjax.layers.decoder_layer import DecoderLayer, LayerConfig
@@ -91,7 +92,7 @@ class Stack(nnx.Module):
         indexers = self.indexers if batch.chosen is None else {}
         indexer_entries = {number: entry for entry, number in enumerate(indexers, len(self.layers))}
         lent_keys: dict[int | None, tuple[Array, ...]] = {}
-        for number, layer in enumerate(self.layers):
+        for number, layer in enumerate(lora.for_batch(self.layers, batch)):
             source: Any = mixer_input if number == 0 else None
             if number in indexer_entries:
                 entry = indexer_entries[number]

@@ -9,6 +9,8 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas import mesh
 from kernels_pallas.backend import Backend
+from specjax.errors import RequestError
+from specjax.layers import lora
 from specjax.layers.batch import ForwardBatch
 from specjax.layers.cache import Cache, CacheConfig, Pending
 from specjax.layers.embedding import Embedding
@@ -31,6 +33,7 @@ class Decoder(Deriving):
 
     def __init__(self, weights: Weights, config: ModelConfig):
         self.config = config
+        self.adapter_names: tuple[str, ...] = ()  # of the LoRA adapters whose factors its layers hold
         hidden = config.hidden_size
         self.embed = Embedding(weights, "embed_tokens", vocab_size=config.vocab_size, width=hidden)
         self.stack = Stack(weights, {f"layers.{number}": layer for number, layer in enumerate(config.layer_configs)})
@@ -75,7 +78,7 @@ class Decoder(Deriving):
     ) -> StackOutput:
         rows = batch.pack(tokens)
         x = self.first_stream(rows)
-        inputs = None if self.per_layer_embed is None else self.per_layer_embed(rows, x)
+        inputs = None if self.per_layer_embed is None else lora.for_batch(self.per_layer_embed, batch)(rows, x)
         return self.stack(x, batch, cache, pending=pending, image_embeddings=image_embeddings, per_layer_inputs=inputs)
 
     def first_stream(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T hidden"]:
@@ -98,6 +101,15 @@ class Decoder(Deriving):
         """The tapped streams, side by side."""
         tapped = [self.norm(output.streams[-1]) if tap == FINAL else output.streams[tap] for tap in taps]
         return jnp.concatenate(tapped, -1) if tapped else output.streams[0][:, :0]
+
+
+def adapter_id(names: Sequence[str], lora_path: str | None) -> int:
+    """The number by which a pass knows the adapter of this name."""
+    if lora_path is None:
+        return 0
+    if lora_path not in names:
+        raise RequestError(f"lora_path {lora_path!r} is none of the loaded adapters ({', '.join(names) or 'none'})")
+    return 1 + names.index(lora_path)
 
 
 def softcapped(logits: Float[Array, "*T V"], cap: float | None) -> Float[Array, "*T V"]:

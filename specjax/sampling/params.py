@@ -2,7 +2,7 @@
 
 import dataclasses
 import json
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
 from typing import Any, NamedTuple
@@ -46,6 +46,7 @@ class SamplingParams:
 
     priority: int = 0  # a lower value is admitted sooner and preempted later
     cache_salt: str | None = None  # requests share cached pages only under the same salt
+    lora_path: str | None = None  # the name of one of the engine's adapters
     prediction: str | tuple[int, ...] | None = None  # what much of the output is expected to be: a source of drafts
 
     frequency_penalty: float = 0.0  # this and the next count the output
@@ -119,6 +120,11 @@ class SamplingParams:
         return self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
 
     @property
+    def cache_scope(self) -> Hashable:
+        """Requests share cached pages only if this is equal."""
+        return self.cache_salt, self.lora_path
+
+    @property
     def grammar(self) -> str | None:
         """The name of the field that holds the grammar, if one does."""
         return next((name for name in GRAMMARS if getattr(self, name) is not None), None)
@@ -142,6 +148,7 @@ _SHORT_TEXTS = {
     "stop_after": MAX_STOP_LENGTH,
     "stop_after_opener": MAX_STOP_LENGTH,
     "cache_salt": MAX_SALT,
+    "lora_path": 4096,
 }
 _RANGES = {
     "priority": _Range(Integral, -(2**63), 2**63 - 1),

@@ -126,11 +126,11 @@ def _add_generate(app: App, model: ServedModel, relay: Callable[[Call], Response
 def _add_completions(app: App, model: ServedModel, relay: Callable[[Call], Response]) -> None:
     @app.take(CompletionBody, "/v1/completions", respond=relay, streams=True)
     def completions(body: CompletionBody) -> Call:
-        return Completion(model, body)
+        return Completion(model, model.with_adapter(body))
 
     @app.take(ChatBody, "/v1/chat/completions", respond=relay, streams=True)
     def chat_completions(body: ChatBody) -> Call:
-        return ChatCompletion(model, body)
+        return ChatCompletion(model, model.with_adapter(body))
 
 
 def _add_responses(app: App, model: ServedModel, relay: Callable[[Call], Response]) -> None:
@@ -138,7 +138,7 @@ def _add_responses(app: App, model: ServedModel, relay: Callable[[Call], Respons
 
     @app.take(ResponsesBody, RESPONSES, respond=relay, streams=True)
     def responses(body: ResponsesBody) -> Call:
-        return Responses(model, body, store)
+        return Responses(model, model.with_adapter(body), store)
 
     @app.take(ResponsesBody, f"{RESPONSES}/input_tokens", respond=json_response)
     def count_input_tokens(body: ResponsesBody) -> dict[str, Any]:
@@ -161,7 +161,7 @@ def _add_messages(app: App, model: ServedModel, relay: Callable[[Call], Response
     @app.take(MessagesBody, MESSAGES, respond=relay, streams=True)
     def messages(body: MessagesBody) -> Call:
         """In Anthropic's format."""
-        return Messages(model, body)
+        return Messages(model, model.with_adapter(body))
 
     @app.take(CountTokensBody, f"{MESSAGES}/count_tokens", respond=json_response)
     def count_tokens(body: CountTokensBody) -> dict[str, Any]:
@@ -215,8 +215,8 @@ def _add_information(app: App, engine: Engine, settings: ServerSettings, metrics
 
     @app.get("/v1/models")
     async def models(request: Request) -> Response:
-        """The one model, under each of its names."""
-        names = settings.model_names
+        """The one model, under each of its names, and then its adapters."""
+        names = [*settings.model_names, *settings.adapters]
         if "anthropic-version" in request.headers:
             created_at = datetime.fromtimestamp(started, UTC).isoformat()
             about = {"type": "model", "created_at": created_at, "max_input_tokens": engine.max_tokens}
@@ -224,7 +224,9 @@ def _add_information(app: App, engine: Engine, settings: ServerSettings, metrics
             return json_response({"data": data, "has_more": False, "first_id": names[0], "last_id": names[-1]})
         about = {"object": "model", "created": started, "owned_by": "specjax"}
         about |= {"root": settings.model_path, "max_model_len": engine.max_tokens}
-        return json_response({"object": "list", "data": [{"id": name, **about} for name in names]})
+        adapters = {name: {"root": path, "parent": settings.model_name} for name, path in settings.adapters.items()}
+        data = [{"id": name, **about, **adapters.get(name, {})} for name in names]
+        return json_response({"object": "list", "data": data})
 
     @app.get("/server_info")
     @app.get("/get_server_info")

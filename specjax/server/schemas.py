@@ -20,7 +20,7 @@ TopCount = Annotated[int, Field(ge=0, le=MAX_LOGPROBS)]
 Rid = Annotated[str, Field(min_length=1, max_length=MAX_RID_LENGTH)]
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:/-]{1,128}$")]
 Label = Annotated[Any, Field(description="A label: it is accepted, and changes nothing")]
-ModelName = Annotated[str, Field(description="Any name: there is one model, and the reply names it")]
+ModelName = Annotated[str, Field(description="Any name, unless there are adapters: then the model's or an adapter's")]
 Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 Verbosity = Literal["low", "medium", "high"]
 
@@ -56,6 +56,7 @@ class Sampling(Body):
     ebnf: str | None = None
     priority: int | None = Field(default=None, description="A lower one goes first")
     cache_salt: str | None = None
+    lora_path: str | None = Field(default=None, description="The name of a LoRA adapter")
     custom_params: Json | None = Field(default=None, description="Numbers for the engine's named logit processors")
 
 

@@ -17,13 +17,13 @@ from specjax.layers.cache import Cache, CacheConfig
 from specjax.layers.kv_cache import KV, PagedKV, Visible
 from specjax.layers.linear import Linear
 from specjax.layers.moe import RoutedExperts
-from specjax.models.decoder import FINAL, Decoder
+from specjax.models.decoder import FINAL, Decoder, adapter_id
 
 MAX_SCORES = 2**27  # held at once. The backward pass computes them again
 
 
 def forward(
-    target: Decoder, tokens: Any, *, taps: Sequence[int] = (FINAL,)
+    target: Decoder, tokens: Any, *, taps: Sequence[int] = (FINAL,), lora_path: str | None = None
 ) -> tuple[Float[Array, "*B T V"], Float[Array, "*B T features"]]:
     """The logits that follow each of the `tokens[..., T]`, and the tapped streams side by side.
 
@@ -39,16 +39,20 @@ def forward(
         raise RequestError(f"tokens must be ids below {config.vocab_size}")
     if not all(FINAL <= tap <= config.layers for tap in taps):
         raise RequestError(f"taps must be from {FINAL} to {config.layers}, got {list(taps)}")
-    return _forward(target, tokens, tuple(taps))
+    adapter = adapter_id(target.adapter_names, lora_path)
+    return _forward(target, tokens, adapter or None, taps=tuple(taps))
 
 
 @functools.partial(jax.jit, static_argnames="taps")
-def _forward(target: Decoder, tokens: Int[Array, "*B T"], taps: tuple[int, ...]) -> tuple[Array, Array]:
+def _forward(
+    target: Decoder, tokens: Int[Array, "*B T"], adapter: Int[Array, ""] | None, *, taps: tuple[int, ...]
+) -> tuple[Array, Array]:
     leave_the_kernels(target)  # in a jitted function it is a copy
     target.refresh()  # so a tied head's gradient goes to the embedding
     rows = tokens.reshape(-1, tokens.shape[-1])
     starts = jnp.zeros(len(rows), jnp.int32)
-    batch = ForwardBatch.causal(page_table=starts[:, None], starts=starts, width=rows.shape[1])
+    adapters = None if adapter is None else jnp.full_like(starts, adapter)
+    batch = ForwardBatch.causal(page_table=starts[:, None], starts=starts, width=rows.shape[1], adapters=adapters)
     output = target(rows, batch, _empty_cache(target))
     logits = target.logits(output.streams[-1])
     features = target.features(output, taps)

@@ -29,6 +29,7 @@ class StagedCacheConfig(CacheConfig):
     mask_rows: int  # the most nodes whose logits are processed at once
     rejection: bool
     reply_tokens: int = 0  # in the ring of finished replies
+    adapter_names: tuple[str, ...] = ()
 
 
 @jax.tree_util.register_dataclass

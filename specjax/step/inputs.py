@@ -11,6 +11,7 @@ import numpy as np
 from specjax.errors import RequestError
 from specjax.layers.cache import CacheConfig
 from specjax.layers.image_table import COLUMNS, FIELDS, KEPT, ROWS, START
+from specjax.models.decoder import adapter_id
 from specjax.models.vision.images import MAX_IMAGE_TOKENS, ImageReader, ImageToken, PreparedImage, Source, take_pictures
 from specjax.noise import Sampling, seed_words
 from specjax.rounding import cdiv
@@ -35,6 +36,7 @@ def start(
     chunk_size: int = 64,
     page_size: int | None = None,
     images: Sequence[Sequence[Source]] | None = None,
+    lora_path: str | Sequence[str | None] | None = None,
 ) -> tuple[State, Batch, list[Chunk]]:
     """An empty state, the batch, and the chunks to give `prefill` in order. Row and slot i are prompt i's.
 
@@ -79,6 +81,7 @@ def start(
         stop_ids=jnp.asarray([stop_ids] * count),
         sampling=sampling,
         images=image_table,
+        adapters=_adapters(pair, count, lora_path),
     )
     return state, batch, _chunks(batch, prompts, chunk_size)
 
@@ -114,6 +117,14 @@ def _sampling(count: int, **options: Any) -> Sampling:
         min_p=jnp.array([row.min_p for row in rows], jnp.float32),
         seeds=jnp.array([seed_words(int(row.sampling_seed or 0)) for row in rows]),
     )
+
+
+def _adapters(pair: Pair, count: int, lora_path: str | Sequence[str | None] | None) -> jax.Array | None:
+    names: Any = lora_path if isinstance(lora_path, list | tuple) else [lora_path] * count
+    if len(names) != count:
+        raise RequestError(f"there are {count} prompts but {len(names)} values of lora_path")
+    ids = [adapter_id(pair.target.adapter_names, name) for name in names]
+    return jnp.array(ids, jnp.int32) if any(ids) else None
 
 
 def _with_images(

@@ -41,6 +41,7 @@ def batch_of_chunk(chunk: Chunk) -> ForwardBatch:
         width=chunk.tokens.shape[1],
         images=chunk.batch.images,
         window_table=chunk.batch.window_table,
+        adapters=chunk.batch.adapters,
         is_prefill=True,
     )
 

@@ -57,6 +57,7 @@ class Batch(NamedTuple):
     images: ImageTable | None = None
     window_table: Int[Array, "B W"] | None = None  # of the sliding layers, if the pool has window pages
     salt_tags: Int[Array, "B 2"] | None = None  # if the state keeps finished replies
+    adapters: Int[Array, "B"] | None = None  # as in `ForwardBatch`. None leaves all adapters out of the program
 
 
 class Chunk(NamedTuple):

@@ -83,6 +83,7 @@ def batch_of_trees(tree: Tree, batch: Batch, context: Context, packing: Packing 
         packing=packing,
         images=batch.images,
         window_table=batch.window_table,
+        adapters=batch.adapters,
     )
 
 

@@ -35,6 +35,19 @@ class _Unread(NamedTuple):
     codes: StoredCodes | None = None  # of a quantised matrix, which `read` widens
 
 
+class Origin(NamedTuple):
+    """The rows of a stored tensor that a renamed or cut one has."""
+
+    name: str  # as `short_name` gives it
+    rows: np.ndarray
+    height: int  # of the stored tensor
+
+
+def short_name(stored_name: str) -> str:
+    name = stored_name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
+    return name.removeprefix("backbone.")
+
+
 class Checkpoint(Weights):
     """Safetensors or torch shards, read one tensor at a time.
 
@@ -53,6 +66,7 @@ class Checkpoint(Weights):
     ) -> None:
         super().__init__(path, {}, dtype, backend)
         self._unread: dict[str, _Unread] = {}
+        self.origins: dict[str, Origin | None] = {}  # of those that have moved; None if their values were changed
         self._optional: list[str] = []
         self._renames: list[tuple[str, str]] = []
         for file in weight_files(path, revision, cache_dir=cache_dir):
@@ -63,8 +77,7 @@ class Checkpoint(Weights):
 
     def _list(self, file: Path) -> None:
         for stored_name, shape, read in tensors(file):
-            name = stored_name.removeprefix("model.").removeprefix("language_model.").removeprefix("model.")
-            name = name.removeprefix("backbone.")
+            name = short_name(stored_name)
             if name in self.shapes:
                 raise ConfigError(
                     f"{self.source}: tensor {stored_name} is stored twice, the second time in {file.name}"
@@ -208,6 +221,7 @@ class Checkpoint(Weights):
     def wrap(self, name: str, change: Callable[[Read], Read]) -> None:
         """Changes how a tensor is read. A quantised one is then widened."""
         tensor = self._unread[name]
+        self.origins[name] = None
         if tensor.codes:
             self.widened.append(name)
         self._unread[name] = _Unread(tensor.stored_name, change(tensor.read))
@@ -231,6 +245,7 @@ class Checkpoint(Weights):
             renamed = name.replace(old, new)
             if renamed in self._unread:
                 raise ConfigError(f"{self.source}: tensor {renamed} is stored twice, the second time as {name}")
+            self.origins[renamed] = self._origin(name)
             self._unread[renamed] = self._unread.pop(name)
             self.shapes[renamed] = self.shapes.pop(name)
         if names:
@@ -246,14 +261,20 @@ class Checkpoint(Weights):
         rows = np.arange(groups * sum(parts.values())).reshape(groups, -1)
         codes = self.codes_of(name)
         read = self.open(name, (rows.size, *row_shape))
+        origin = self._origin(name)
         first = 0
         for part, size in parts.items():
             own = rows[:, first : first + size].ravel()
+            self.origins[part] = origin._replace(rows=origin.rows[own]) if origin else None
             if codes:
                 self.define_codes(part, codes.select(len(own), functools.partial(_rows_of, rows=own)))
             else:
                 self.define(part, (len(own), *row_shape), _rows_of(read, own))
             first += size
+
+    def _origin(self, name: str) -> Origin | None:
+        height = self.shapes[name][0] if self.shapes[name] else 0
+        return self.origins.get(name, Origin(name, np.arange(height), height))
 
     def skip(self, *names: str) -> None:
         for name in names:

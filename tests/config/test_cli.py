@@ -103,7 +103,7 @@ def test_flags_that_only_warn(flags, caplog):
     [
         ("--attn-dp-size 2", "with --attn-dp-size, --tp-size counts all devices"),
         ("--pp-size 2", "there is no pipeline parallelism"),
-        ("--enable-lora --lora-paths a", "merge a LoRA adapter"),
+        ("--enable-lora", "--enable-lora goes with --lora-paths"),
         ("--attn-dp-size two", "--attn-dp-size must be a positive integer"),
         ("--enable-dp-attention --tp 8 --dp 2 --ep 4", "--ep-size must be above the 4 devices of a rank"),
         ("--enable-dp-attention --tp 2 --dp 0", "--dp-size must be at least 1, got 0"),

@@ -18,6 +18,7 @@ from specjax.engine.text import TextStream
 from specjax.errors import ContextOverflowError, RequestError
 from specjax.limits import MAX_BARRED
 from specjax.models.config import ModelConfig
+from specjax.models.decoder import adapter_id
 from specjax.models.vision.images import ImageReader, ImageToken, PreparedImage, Source, take_pictures
 from specjax.sampling.params import SamplingParams, token_ids
 
@@ -175,6 +176,7 @@ class InputProcessor:
         return stop_ids
 
     def _check(self, params: SamplingParams, length: int) -> None:
+        adapter_id(self._plan.adapter_names, params.lora_path)
         token_ids(list(params.logit_bias), "logit_bias", self._vocab_size)
         token_ids(params.token_ids_logprob, "token_ids_logprob", self._vocab_size)
         if params.return_logprob and params.logprob_start_len > length:

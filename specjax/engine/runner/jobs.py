@@ -1,6 +1,7 @@
 """Every program that the engine compiles, under the key by which it is launched."""
 
 import dataclasses
+from typing import Any
 
 from specjax.engine.runner import programs, transfers
 from specjax.engine.runner.device import Job
@@ -9,8 +10,16 @@ from specjax.engine.runner.menu import MixedPass, Processing, Program
 from specjax.engine.runner.plan import Plan
 from specjax.step.state import Pair, State
 
+
+@dataclasses.dataclass(frozen=True)
+class Adapted:
+    """The twin of a program that holds the target's layers. It runs when some request of the step has an adapter."""
+
+    key: "Key"
+
+
 # A `Program` stands for a whole round in one launch, and a number for the prefill of so many rows.
-Key = Program | MixedPass | Processing | int | str
+Key = Program | MixedPass | Processing | Adapted | int | str
 SCORING = "scoring prefill"
 HISTORY = "history of prefix hits"
 HISTORY_ROWS = 16
@@ -45,6 +54,10 @@ def round_keys(plan: Plan, program: Program) -> list[Key]:
 
 def masks_key(size: Processing) -> str:
     return f"masks for {size.rows} nodes"
+
+
+def _adapted(step: Any) -> programs.Step:
+    return dataclasses.replace(step, adapted=True)
 
 
 def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
@@ -83,6 +96,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
     for program in staged:
         forward = programs.Forward(sketch=sketch, inputs=one_round, nodes=program.nodes, budget=program.budget)
         add(forward_key(program), forward, program.batch)
+    if plan.adapter_names:  # all so far hold the target's layers
+        found |= {Adapted(key): (_adapted(step), inputs) for key, (step, inputs) in found.items()}
     for program in staged:
         if program.nodes > 1:
             draft = programs.Draft(

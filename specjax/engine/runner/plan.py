@@ -56,6 +56,10 @@ class Plan:
         return self.pool.reply_tokens if isinstance(self.pool, StagedCacheConfig) else 0
 
     @property
+    def adapter_names(self) -> tuple[str, ...]:
+        return self.pool.adapter_names if isinstance(self.pool, StagedCacheConfig) else ()
+
+    @property
     def given_tokens(self) -> int:
         """The most predicted or forced tokens that the host can offer a request as drafts."""
         return max(_GIVEN_TOKENS, self.predicting[0].predicted) if self.predicting else 0
@@ -110,6 +114,7 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
         mask_rows=processing[-1].rows if processing else 1,
         rejection=rejection,
         reply_tokens=settings.speculative_graft_reply_tokens or 0,
+        adapter_names=pair.target.adapter_names,
     )
     depth = max(program.shape.steps for program in decodes)
     if predicting:

@@ -31,6 +31,7 @@ class Step:
     sketch: tuple[Pair, State] = field(repr=False)  # the weights and the state, with shapes for leaves
     inputs: tuple[Layout, ...]
     output: Layout | None = None
+    adapted: bool = False  # whether it applies the requests' LoRA adapters
 
     @property
     def storable(self) -> bool:
@@ -43,7 +44,7 @@ class Step:
     def __call__(self, weights: list[Array], leaves: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
         pair, state = jax.tree.unflatten(jax.tree.structure(self.sketch), [*weights, *leaves])
         inputs = [layout.unpack(buffer) for layout, buffer in zip(self.inputs, buffers, strict=True)]
-        state, output = self.run(pair, state, *inputs)
+        state, output = self.run(pair, state, *(inputs if self.adapted else _without_adapters(inputs)))
         if self.output is None or output is None:
             return jax.tree.leaves(state), []
         return jax.tree.leaves(state), [self.output.pack(output)]
@@ -182,6 +183,13 @@ class StoreGrammarMasks(Step):
     def run(self, pair: Pair, state: State, masks: Int[Array, "rows words"]) -> tuple[State, None]:
         assert state.held
         return state._replace(held=state.held.with_masks(masks)), None
+
+
+def _without_adapters(inputs: list[Any]) -> list[Any]:
+    def without(part: Any) -> Any:
+        return part._replace(adapters=None) if isinstance(part, Batch) else part
+
+    return jax.tree.map(without, inputs, is_leaf=lambda part: isinstance(part, Batch))
 
 
 def output_of(done: Round) -> StepOutput:

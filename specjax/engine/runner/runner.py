@@ -16,6 +16,7 @@ from specjax.engine.runner.jobs import (
     HISTORY,
     HISTORY_ROWS,
     SCORING,
+    Adapted,
     Key,
     draft_key,
     finish_key,
@@ -89,18 +90,18 @@ class Runner:
 
     def prefill(self, chunk: ScheduledChunk) -> FutureOutput[StepOutput]:
         if not chunk.is_scoring:
-            return self._launch(chunk.rows, self._describe_chunk(chunk))
+            return self._launch(self._key_for(chunk.rows, chunk=chunk), self._describe_chunk(chunk))
         ids = transfers.logprob_ids_layout().blank(self.plan.ranks * chunk.rows)
         for row, tile in chunk.tiles.items():
             own = tile.seq.request.params.token_ids_logprob
             ids[row, : len(own)] = own
-        return self._launch(SCORING, self._describe_chunk(chunk), ids)
+        return self._launch(self._key_for(SCORING, chunk=chunk), self._describe_chunk(chunk), ids)
 
     def decode(self, scheduled: ScheduledRound) -> FutureOutput[StepOutput]:
         """A whole round in one launch."""
         batch = self._slots.batch_layout.blank(self.plan.ranks * scheduled.program.batch)
         batch[list(scheduled.sequences)] = self._slots.batch_rows(scheduled.sequences.values())
-        return self._launch(scheduled.program, batch)
+        return self._launch(self._key_for(scheduled.program, scheduled), batch)
 
     def begin(self, scheduled: ScheduledRound, chunk: ScheduledChunk | None) -> Begun:
         """Drafts, and runs the target over the trees, and in the same pass over any chunk."""
@@ -108,14 +109,15 @@ class Runner:
         inputs = self._describe_round(scheduled)
         trees = self._launch(draft_key(program), inputs) if program.nodes > 1 else None
         if chunk is None:
-            self.device.launch(forward_key(program), inputs)
+            self.device.launch(self._key_for(forward_key(program), scheduled), inputs)
             return Begun(scheduled, inputs, trees, first_tokens=None)
 
         assert chunk.mixed
         ranks = self.plan.ranks
         wider = self._round_layout.blank(ranks * chunk.mixed.batch)
         wider.reshape(ranks, chunk.mixed.batch, -1)[:, : program.batch] = inputs.reshape(ranks, program.batch, -1)
-        return Begun(scheduled, inputs, trees, self._launch(chunk.mixed, wider, self._describe_chunk(chunk)))
+        key = self._key_for(chunk.mixed, scheduled, chunk)
+        return Begun(scheduled, inputs, trees, self._launch(key, wider, self._describe_chunk(chunk)))
 
     def finish(self, begun: Begun, masks: Mapping[int, Masks]) -> FutureRound:
         """Samples and commits. A row with a grammar verifies as many nodes as it has masks, which may be none."""
@@ -151,6 +153,14 @@ class Runner:
                     pieces.starts[row] = start
                     pieces.tokens[row, : len(tokens)] = tokens
             self.device.launch(HISTORY, buffer)
+
+    def _key_for(self, key: Key, scheduled: ScheduledRound | None = None, chunk: ScheduledChunk | None = None) -> Key:
+        """The program itself, unless one of these requests has an adapter."""
+        if not self.plan.adapter_names:
+            return key
+        sequences = list(scheduled.sequences.values()) if scheduled else []
+        sequences += [tile.seq for tile in chunk.tiles.values()] if chunk else []
+        return Adapted(key) if any(seq.request.params.lora_path for seq in sequences) else key
 
     def _describe_chunk(self, scheduled: ScheduledChunk) -> Buffer:
         """Also launches the encoder for the images that the chunk is first to read."""

@@ -8,6 +8,7 @@ from specjax.engine.runner.layout import Buffer
 from specjax.engine.runner.plan import Plan
 from specjax.engine.runner.reply_ring import salt_tag
 from specjax.engine.scheduler.sequence import Sequence
+from specjax.models.decoder import adapter_id
 from specjax.noise import seed_words
 
 _MAX_POSITION = 2**31 - 1
@@ -69,6 +70,8 @@ class SlotTable:
         batch.sampling.seeds[index] = seed_words(request.seed, request.choice)
         if batch.salt_tags is not None:
             batch.salt_tags[index] = salt_tag(params.cache_salt)
+        if batch.adapters is not None:
+            batch.adapters[index] = adapter_id(self._plan.adapter_names, params.lora_path)
         if batch.images is not None:
             batch.images[index] = image_table(request, self._plan.pool.images)
 

@@ -85,6 +85,7 @@ def batch_layout(pool: CacheConfig) -> Layout[Batch]:
             images=ints(pool.images, FIELDS) if pool.images else None,
             window_table=ints(pool.table_width) if pool.window_pages else None,
             salt_tags=ints(2) if isinstance(pool, StagedCacheConfig) and pool.reply_tokens else None,
+            adapters=ints() if isinstance(pool, StagedCacheConfig) and pool.adapter_names else None,
         )
     )
 

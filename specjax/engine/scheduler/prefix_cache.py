@@ -1,13 +1,13 @@
 """Finds full pages again by their tokens. A page number covers the target's state and the drafter's."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 
 from specjax.engine.scheduler.windows import WindowPage
 
-# The page before, or for a first page the request's salt, and then this page's tokens.
-_Key = tuple["CachedPage | str | None", tuple[int, ...]]
+# The page before, or for a first page the request's `cache_scope`, and then this page's tokens.
+_Key = tuple[Hashable, tuple[int, ...]]
 
 
 @dataclass(eq=False, repr=False)
@@ -26,11 +26,11 @@ class PrefixCache:
         self.idle: OrderedDict[CachedPage, None] = OrderedDict()  # those with no user, next to be evicted first
         self._by_key: dict[_Key, CachedPage] = {}
 
-    def match(self, tokens: Sequence[int], max_tokens: int, salt: str | None) -> list[CachedPage]:
+    def match(self, tokens: Sequence[int], max_tokens: int, scope: Hashable) -> list[CachedPage]:
         """The longest cached prefix within the first `max_tokens` tokens."""
         prefix: list[CachedPage] = []
         for end in range(self.page_size, max_tokens + 1, self.page_size):
-            cached = self._by_key.get(_key(prefix, tokens[end - self.page_size : end], salt))
+            cached = self._by_key.get(_key(prefix, tokens[end - self.page_size : end], scope))
             if cached is None:
                 break
             prefix.append(cached)
@@ -47,9 +47,9 @@ class PrefixCache:
             if not cached.users:
                 self.idle[cached] = None
 
-    def extend(self, prefix: list[CachedPage], tokens: Sequence[int], *, page: int, salt: str | None) -> CachedPage:
+    def extend(self, prefix: list[CachedPage], tokens: Sequence[int], *, page: int, scope: Hashable) -> CachedPage:
         """Adds a page to a held prefix, and returns it. It is another page, if its tokens were cached already."""
-        key = _key(prefix, tokens, salt)
+        key = _key(prefix, tokens, scope)
         cached = self._by_key.setdefault(key, CachedPage(key, page))
         prefix.append(cached)
         self.hold([cached])
@@ -68,6 +68,6 @@ class PrefixCache:
                 del self._by_key[cached.key]
 
 
-def _key(prefix: list[CachedPage], tokens: Sequence[int], salt: str | None) -> _Key:
-    before = prefix[-1] if prefix else salt
+def _key(prefix: list[CachedPage], tokens: Sequence[int], scope: Hashable) -> _Key:
+    before = prefix[-1] if prefix else scope
     return before, tuple(tokens)

@@ -1,5 +1,7 @@
 """Decides who runs, and owns slots and pages. It never sees a device array."""
 
+from collections.abc import Hashable
+
 from specjax.engine.request import Request
 from specjax.engine.scheduler.prefix_cache import CachedPage, PrefixCache
 from specjax.engine.scheduler.sequence import Sequence, Tile
@@ -34,7 +36,7 @@ class Scheduler:
 
     def num_cached_tokens(self, request: Request) -> int:
         """How many of the request's tokens would not need prefill here."""
-        matched = self.cache.match(request.prompt, request.max_cached_tokens, request.params.cache_salt)
+        matched = self.cache.match(request.prompt, request.max_cached_tokens, request.params.cache_scope)
         return len(self._usable(matched)) * self.pool.page_size
 
     def add(self, request: Request) -> None:
@@ -137,11 +139,11 @@ class Scheduler:
         if not self._prefix_caching:
             return
         page_size = self.pool.page_size
-        salt = seq.request.params.cache_salt
+        scope = seq.request.params.cache_scope
         full_pages = (seq.request.length - 1) // page_size  # the newest token has no K/V yet
         for index in range(len(seq.cached_pages), full_pages):
             tokens = seq.request.span(index * page_size, (index + 1) * page_size)
-            cached = self.cache.extend(seq.cached_pages, tokens, page=seq.pages[index], salt=salt)
+            cached = self.cache.extend(seq.cached_pages, tokens, page=seq.pages[index], scope=scope)
             if cached.page != seq.pages[index]:  # another request was first with these tokens
                 self.free_pages.append(seq.pages[index])
                 seq.pages[index] = cached.page
@@ -155,14 +157,14 @@ class Scheduler:
             return None
         page_size = self.pool.page_size
         tokens = request.prompt + request.output
-        salt = request.params.cache_salt
-        matched = self.cache.match(tokens, request.max_cached_tokens, salt)
+        scope = request.params.cache_scope
+        matched = self.cache.match(tokens, request.max_cached_tokens, scope)
         hit = self._usable(matched)
         num_new_pages = self._pages_for(request, 1) - len(hit)
         if not self._fits(hit, num_new_pages):
             return None
         longer_hit = (len(hit) + cdiv(worth_waiting, page_size)) * page_size
-        if longer_hit <= request.max_cached_tokens and self._is_about_to_be_cached(tokens[:longer_hit], salt):
+        if longer_hit <= request.max_cached_tokens and self._is_about_to_be_cached(tokens[:longer_hit], scope):
             return None
 
         if giving_way:
@@ -198,11 +200,11 @@ class Scheduler:
         idle_in_window = len([cached for cached in in_window if not cached.window.users])
         return new_in_window + idle_in_window + spare <= self.windows.available
 
-    def _is_about_to_be_cached(self, prefix: list[int], salt: str | None) -> bool:
+    def _is_about_to_be_cached(self, prefix: list[int], scope: Hashable) -> bool:
         if not self._prefix_caching:
             return False
         return any(
-            not seq.has_output and request.params.cache_salt == salt and seq.tokens[: len(prefix)] == prefix
+            not seq.has_output and request.params.cache_scope == scope and seq.tokens[: len(prefix)] == prefix
             for request, seq in self.running.items()
         )
 

@@ -34,7 +34,7 @@ class ChoicesCall(Call):
         call_id = body.rid or body.request_id or f"{self.ID_PREFIX}-{uuid.uuid4().hex}"
         for request in requests:
             request.id = call_id
-        self._head = {"id": call_id, "created": int(time.time()), "model": model.settings.model_name}
+        self._head = {"id": call_id, "created": int(time.time()), "model": model.name_for(body)}
         self._begun: set[int] = set()
         self._was_drafted: list[list[bool]] = [[] for _ in requests]  # for each token that is not yet sent
 

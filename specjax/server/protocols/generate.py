@@ -19,6 +19,7 @@ _BESIDE_SAMPLING_PARAMS = (
     "return_text_in_logprobs",
     "priority",
     "cache_salt",
+    "lora_path",
     "prediction",
 )
 

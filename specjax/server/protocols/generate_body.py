@@ -38,6 +38,7 @@ class GenerateBody(WithImages):
     return_text_in_logprobs: bool | None = None
     priority: int | List[int] | None = None
     cache_salt: str | List[str] | None = None
+    lora_path: str | List[str | None] | None = None
     prediction: Annotated[str | List[int] | List[str | List[int]] | None, MAY_BE_IDS] = None
 
     def urls(self) -> dict[str, str]:

@@ -19,7 +19,7 @@ class Messages(BlocksCall):
         params = body.sampling_params()
         turn = prepare_turn(model, body.conversation(), params, detect_reasoning=True, shorten_to_fit=True)
         super().__init__(turn, f"msg_{uuid.uuid4().hex}", bool(body.stream))
-        self._model_name = model.settings.model_name
+        self._model_name = model.name_for(body)
         self._template = model.template
         self._max_tokens = body.max_tokens
         self._shows_thinking = not (body.thinking and body.thinking.is_hidden)

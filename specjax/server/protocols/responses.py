@@ -202,7 +202,7 @@ class Responses(BlocksCall):
             "id": self.requests[0].id,
             "object": "response",
             "created_at": int(time.time()),
-            "model": model.settings.model_name,
+            "model": model.name_for(body),
             "status": "in_progress",
             "error": None,
             "incomplete_details": None,
