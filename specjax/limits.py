@@ -16,6 +16,7 @@ MAX_VALUES = 2**19  # of any kind, with the names of fields, but without token i
 MAX_BRACKETS = 2**20  # with those inside texts, as a call's arguments are JSON in a text
 MAX_DIGITS = 400  # of an integer. The largest float has 309
 MAX_RID_LENGTH = 256
+MAX_VERSION_LENGTH = 256  # of `weight_version`, which every part of every reply holds
 
 # Prompts
 MAX_REQUESTS = 1024  # completions in one call

@@ -1,12 +1,13 @@
 """Turns settings into weights and a tokenizer."""
 
+import dataclasses
 import functools
 import logging
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -21,8 +22,10 @@ from kernels_pallas.backend import GPU_BACKENDS, Backend, native_backend
 from specjax.config.settings import Settings
 from specjax.drafters import verifier
 from specjax.drafters.base import Drafter
+from specjax.drafters.block_layouts import CALIBRATION
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.eagle import Eagle
+from specjax.drafters.exports import as_trained
 from specjax.drafters.head import Head, read_token_map
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
@@ -40,12 +43,15 @@ from specjax.models.vision.config import VisionConfig, read_processor
 from specjax.step.kernel_guard import guarded
 from specjax.step.state import Pair
 from specjax.weights import peft
+from specjax.weights.arrays import Arrays
 from specjax.weights.checkpoint import Checkpoint
 from specjax.weights.formats import detect
+from specjax.weights.formats.base import Format
 from specjax.weights.hub import model_folder, read_json
 from specjax.weights.local import cache_home
 from specjax.weights.precision import draft_precision, target_precision
 from specjax.weights.quantised import Precision
+from specjax.weights.replacement import Reading
 from specjax.weights.sharding import mesh_as_placed
 from specjax.weights.source import RandomWeights, Weights
 from specjax.weights.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
@@ -61,7 +67,79 @@ _OF_WEIGHTS = (  # the settings that start so
     "speculative_token_map", "speculative_dflash", "speculative_dspark", "speculative_ngram", "quantization",
     "disable_fp8_activations", "kv_cache_dtype", "lora_paths", "enable_lora",
 )  # fmt: skip
+# Keys of a draft's config that say who wrote its files and how, or that each training run fits anew.
+_OF_THE_FILES = frozenset(
+    ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map", detect.KEY, CALIBRATION)
+)
 _MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
+
+
+class InMemory(NamedTuple):
+    """Tensors that the user gives in place of the files of the target or the draft."""
+
+    target: Arrays | None = None
+    draft: Arrays | None = None
+
+
+class Loaded(NamedTuple):
+    """A pair, and what it takes to fill it again."""
+
+    pair: Pair
+    settings: Settings
+    model: Model
+    target_reading: Reading
+    draft_reading: Reading | None = None  # None if the drafter is the user's own, or has no weights
+    draft_config: Mapping[str, Any] | None = None
+
+    def check_target_folder(self, folder: Path) -> None:
+        """Only tensors can be replaced, so a config among them must describe the model that is served."""
+        if not _has_config(folder):
+            return
+        source = str(folder)
+        model = _read_model(_read_config(folder, source, self.settings.model_overrides), source, self.settings)
+        _check_same_format(model.format, self.model.format, source)
+        served = self.model.config
+        # Trainers leave the MTP layer out.
+        difference = _first_difference(dataclasses.replace(model.config, vision=served.vision, mtp=served.mtp), served)
+        if difference:
+            raise ConfigError(f"{source}: config.json describes another model than the one served, with {difference}")
+
+    def check_draft_folder(self, folder: Path) -> None:
+        if self.draft_config is None or not _has_config(folder):
+            return
+        source = str(folder)
+        config = _read_config(folder, source, self.settings.draft_overrides)
+        _check_same_format(format_of(config, source), format_of(self.draft_config, source), source)
+        for key in sorted(config.keys() & self.draft_config.keys() - _OF_THE_FILES):
+            if config[key] != self.draft_config[key]:
+                raise ConfigError(
+                    f"{source}: config.json describes another draft than the one served, "
+                    f"with {key} {config[key]!r} and not {self.draft_config[key]!r}"
+                )
+
+
+def _has_config(folder: Path) -> bool:
+    return (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file()
+
+
+def _check_same_format(new: Format | None, served: Format | None, source: str) -> None:
+    """Unquantised tensors will do for any model, as they are rounded while they are read."""
+    if new is not None and (served is None or new.name != served.name):
+        served_as = f"as {served.name}" if served else "not"
+        raise ConfigError(f"{source} is quantised as {new.name}, but the served checkpoint is {served_as}")
+
+
+def _first_difference(new: Any, served: Any, name: str = "") -> str | None:
+    """Of two descriptions of a model, in words."""
+    if new == served:
+        return None
+    if dataclasses.is_dataclass(new) and type(new) is type(served):
+        parts = [(vars(new)[field.name], vars(served)[field.name], field.name) for field in dataclasses.fields(new)]
+    elif isinstance(new, tuple) and isinstance(served, tuple) and len(new) == len(served):
+        parts = [(*both, name) for both in zip(new, served, strict=True)]
+    else:
+        return f"other {name}" if isinstance(new, tuple) or name == "frequencies" else f"{name} {new} and not {served}"
+    return next(filter(None, (_first_difference(*part) for part in parts)), None)
 
 
 def prepare_jax() -> None:
@@ -102,7 +180,14 @@ def mesh_for(settings: Settings) -> Mesh | None:
     return mesh_as_placed(**sizes)
 
 
-def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any) -> Pair:
+def load(
+    model_path: str,
+    *,
+    drafter: OwnDrafter | None = None,
+    target_weights: Arrays | None = None,
+    draft_weights: Arrays | None = None,
+    **settings: Any,
+) -> Pair:
     """The target and its drafter, for the jitted steps. Takes those keywords of `Engine` that concern weights."""
     checked = Settings.from_dict({"model_path": model_path, **settings})
     for name in settings:
@@ -112,7 +197,7 @@ def load(model_path: str, *, drafter: OwnDrafter | None = None, **settings: Any)
             raise ConfigError(f"{name} is a setting of Engine: the steps take their sizes and options as arguments")
     if jax.sharding.get_abstract_mesh().explicit_axes:
         raise ConfigError("the mesh in context has explicit axes: make it with specjax.make_mesh")
-    return load_pair(with_its_target(checked), drafter)
+    return load_all(with_its_target(checked), drafter, in_memory=InMemory(target_weights, draft_weights)).pair
 
 
 def with_its_target(settings: Settings) -> Settings:
@@ -124,6 +209,18 @@ def load_pair(
     settings: Settings, own: OwnDrafter | None = None, progress: bool = False, chip: jax.Device | None = None
 ) -> Pair:
     """Under a mesh, the weights are split over it. `chip` is the device to lay them out for, if not this machine's."""
+    return load_all(settings, own, progress=progress, chip=chip).pair
+
+
+def load_all(
+    settings: Settings,
+    own: OwnDrafter | None = None,
+    *,
+    progress: bool = False,
+    chip: jax.Device | None = None,
+    in_memory: InMemory | None = None,
+) -> Loaded:
+    in_memory = _checked_arrays(in_memory or InMemory(), settings)
     draft = settings.speculative_draft_model_path
     if own is not None and (settings.speculative_algorithm or settings.speculative_drafter):
         raise ConfigError(
@@ -154,39 +251,69 @@ def load_pair(
             "The context is %d tokens; a larger --context-length takes RoPE's long factors", model.config.rope_limit
         )
 
-    def open_weights(path: str, revision: str | None) -> Weights:
+    def open_weights(path: str, revision: str | None, arrays: Arrays | None, keyword: str) -> Weights:
+        if arrays is not None:
+            return Checkpoint(keyword, dtype, backend, arrays=arrays, progress=progress)
         if is_dummy:
             return RandomWeights(path, dtype, backend)
         return Checkpoint(path, dtype, backend, revision=revision, cache_dir=settings.download_dir, progress=progress)
 
-    weights = open_weights(settings.model_path, settings.revision)
+    def open_draft() -> Weights:
+        return open_weights(str(draft), settings.speculative_draft_model_revision, in_memory.draft, "draft_weights")
+
+    weights = open_weights(settings.model_path, settings.revision, in_memory.target, "target_weights")
     weights.expert_groups = settings.ep_size
     weights.precision = precision
+    if isinstance(weights, Checkpoint) and in_memory.target is not None and model.config.tie_word_embeddings:
+        weights.drop_copy("lm_head.weight", of="embed_tokens.weight")
     target = model.build(weights)
     add_adapters(target, adapters, weights.origins if isinstance(weights, Checkpoint) else {})
+    target_reading = Reading.of(weights, model.adapt)
+
+    def loaded(drafter: Drafter, reading: Reading | None = None) -> Loaded:
+        return Loaded(Pair(target, drafter), settings, model, target_reading, reading, draft_config)
+
     weights.precision = of_the_draft
     mtp = _load_mtp(settings, weights, target) if settings.drafts_with_mtp else None
     weights.finish()
     _warn_of_widening(weights)
     if mtp is not None:
-        return Pair(target, with_packed_head(_restricted(mtp, ids), of_the_draft))
+        return loaded(with_packed_head(_restricted(mtp, ids), of_the_draft), Reading.of(weights, model.adapt))
     if own is not None:
         drafter = build_drafter(own, target)
         if draft and not is_dummy:
             drafter = nnx.clone(drafter) if drafter is own else drafter  # one that was passed in stays as it is
-            fill_parameters(drafter, open_weights(draft, settings.speculative_draft_model_revision))
-        return Pair(target, drafter)
+            fill_parameters(drafter, open_draft())
+        return loaded(drafter)
     if settings.speculative_algorithm == "NGRAM":
         ngram = Ngram(settings.speculative_ngram_max_trie_depth, settings.speculative_ngram_max_bfs_breadth)
-        return Pair(target, ngram)
+        return loaded(ngram)
     if draft is None or draft_config is None:
-        return Pair(target, Drafter())
+        return loaded(Drafter())
     log.info("Loading %s", draft)
-    weights = open_weights(draft, settings.speculative_draft_model_revision)
+    weights = open_draft()
     weights.precision = of_the_draft
     drafter = _load_draft(settings, draft_config, weights=weights, target=target)
     _warn_of_widening(weights)
-    return Pair(target, with_packed_head(_restricted(drafter, ids), of_the_draft))
+    adapt: Callable[[Weights], object] = draft_format.present if draft_format else lambda _: None
+    if isinstance(drafter, Standalone):
+        adapt = _read_model(as_trained(draft_config), draft, settings).adapt
+    return loaded(with_packed_head(_restricted(drafter, ids), of_the_draft), Reading.of(weights, adapt))
+
+
+def _checked_arrays(in_memory: InMemory, settings: Settings) -> InMemory:
+    for keyword, arrays in (("target_weights", in_memory.target), ("draft_weights", in_memory.draft)):
+        if arrays is None:
+            continue
+        if not isinstance(arrays, Mapping) or not arrays:
+            raise ConfigError(f"{keyword} must be a mapping from tensors' names to arrays, and not empty")
+        if settings.load_format == "dummy":
+            raise ConfigError(f"{keyword} was given, so load_format cannot be dummy")
+        if jax.process_count() > 1:
+            raise ConfigError(f"{keyword} needs a single host: with nnodes or distributed, load from files")
+    if in_memory.draft is not None and (settings.drafts_with_mtp or not settings.speculative_draft_model_path):
+        raise ConfigError("draft_weights needs speculative_draft_model_path, for the config of a draft that is no MTP")
+    return in_memory
 
 
 def _warn_of_widening(weights: Weights) -> None:

@@ -9,7 +9,9 @@ from tests.support.conformance import LLAMA, QWEN
 from tests.support.paths import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "python.md").read_text(), re.S)
+EXAMPLES = re.findall(
+    r"```python\n(.*?)```", "".join((ROOT / "docs" / f).read_text() for f in ("python.md", "rl.md")), re.S
+)
 
 
 @pytest.mark.slow

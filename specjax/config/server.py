@@ -4,6 +4,7 @@ import json
 import os
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -52,6 +53,12 @@ class ServerSettings(Settings):
         None, "the sites whose pages may call the server, each as SCHEME://HOST[:PORT], or * (default: none)",
         form=Form.COMMAS,
     )  # fmt: skip
+    allowed_weights_dirs: str | tuple[str, ...] | None = setting(
+        None, "the folders within which /update_weights_from_disk may read (default: none)", form=Form.SEVERAL
+    )
+    enable_memory_saver: bool = setting(
+        False, "let clients pause the engine and release its cache's memory", "--enable-sleep-mode"
+    )
     listen_when_ready: bool = setting(False, "keep the port closed until requests are served, for probes over TCP")
     drain_timeout: float = setting(30.0, "seconds that open requests get after SIGTERM (default: 30)", low=0)
     profile_dir: str | None = setting(None, "where /start_profile writes (default: a new temporary folder)")
@@ -82,6 +89,7 @@ class ServerSettings(Settings):
         allowed_hosts(self.allowed_media_domains)
         _origins(self.allowed_origins)
         self._check_traces_url()
+        self._check_weights_dirs()
 
     @property
     def model_names(self) -> list[str]:
@@ -107,6 +115,10 @@ class ServerSettings(Settings):
         return _origins(self.allowed_origins)
 
     @property
+    def weights_dirs(self) -> list[Path]:
+        return [Path(folder).expanduser() for folder in _as_list(self.allowed_weights_dirs)]
+
+    @property
     def traces_url(self) -> str | None:
         """SGLang gives the collector as HOST:PORT."""
         endpoint = self.otlp_traces_endpoint
@@ -124,6 +136,13 @@ class ServerSettings(Settings):
             raise ConfigError("otlp_traces_endpoint must be HOST:PORT, or a URL that starts with http, https or grpc")
         if url.username or url.password or url.query:  # /server_info shows the settings
             raise ConfigError("otlp_traces_endpoint cannot hold a user or a query: set OTEL_EXPORTER_OTLP_HEADERS")
+
+    def _check_weights_dirs(self) -> None:
+        for given, folder in zip(_as_list(self.allowed_weights_dirs), self.weights_dirs, strict=True):
+            if not given or not folder.is_dir():  # an empty name is most likely an unset shell variable
+                raise ConfigError(f"allowed_weights_dirs must list folders that exist, but has {given!r}")
+        if self.weights_dirs and self.nnodes > 1:
+            raise ConfigError("allowed_weights_dirs needs a single host: weights cannot be updated with nnodes above 1")
 
     def _check_keys(self) -> None:
         for key in self.api_keys:

@@ -8,6 +8,7 @@ from typing import Any
 from specjax.config import lora_paths
 from specjax.config.fields import AUTO, Checked, Form, field_type, setting
 from specjax.errors import ConfigError
+from specjax.limits import MAX_VERSION_LENGTH
 
 __all__ = ["ALGORITHMS", "MAX_NODES", "Checked", "Settings", "field_type", "setting"]
 
@@ -99,6 +100,7 @@ class Settings(Checked):
         form=Form.SEVERAL,
     )  # fmt: skip
     enable_lora: bool | None = setting(None, "implied by --lora-paths, which it needs")
+    weight_version: str = setting("0", "the weights' name in replies, until they are updated (default: 0)")
 
     disable_radix_cache: bool = setting(False, "turn the prefix cache off")
     disable_logit_features: bool = setting(
@@ -188,6 +190,7 @@ class Settings(Checked):
         has_adapters = bool(self.adapters)
         if self.enable_lora not in (None, has_adapters):
             raise ConfigError("enable_lora goes with lora_paths: adapters are loaded only at the start")
+        check_weight_version(self.weight_version)
         self._check_method()
         self._check_options_of_the_method()
         self._check_mesh()
@@ -282,3 +285,8 @@ class Settings(Checked):
         is_address = host and port.isdecimal() and 0 < int(port) < 2**16
         if self.nnodes > 1 and not is_address:
             raise ConfigError(f"nnodes {self.nnodes} needs dist_init_addr as HOST:PORT, got {self.dist_init_addr!r}")
+
+
+def check_weight_version(version: object) -> None:
+    if not isinstance(version, str) or not 0 < len(version) <= MAX_VERSION_LENGTH:
+        raise ConfigError(f"weight_version must be a string of 1 to {MAX_VERSION_LENGTH} characters")

@@ -1,6 +1,8 @@
 """The engine as Python programs and the server use it."""
 
+import contextlib
 import dataclasses
+import functools
 import logging
 import queue
 import re
@@ -9,9 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, Self
 
+import jax
+from jax.sharding import Mesh
+
 from specjax import loading
 from specjax.config.settings import Settings
 from specjax.drafters.graft import drafted_shape
+from specjax.engine.control import Control
 from specjax.engine.inputs.encode import encode_chat, encode_chat_with_images, has_images
 from specjax.engine.inputs.grammar import Grammars
 from specjax.engine.inputs.logits_processors import check_processors
@@ -20,13 +26,16 @@ from specjax.engine.loop import EngineLoop
 from specjax.engine.request import Reply, Request, extend
 from specjax.engine.runner import memory, startup
 from specjax.engine.runner.served_pair import UNCHANGEABLE, ServedPair
+from specjax.engine.runner.updates import NewDrafter, NewTarget
 from specjax.engine.stats import Stats
 from specjax.engine.worker import Worker
-from specjax.errors import EngineError, RequestError
+from specjax.errors import ConfigError, EngineError, RequestError
 from specjax.layers.packed import weight_format
 from specjax.models.vision.images import Source
 from specjax.sampling.metadata import Processor
 from specjax.step.state import Pair
+from specjax.weights.arrays import Arrays
+from specjax.weights.sharding import as_served
 
 log = logging.getLogger(__name__)
 
@@ -36,6 +45,7 @@ class Engine:
 
     The keywords are the server's flags (see `Settings`). `drafter` is a `Drafter` of your own, or a function
     from the loaded target to one. `logits_processors` are JAX functions, which a request picks by name.
+    `target_weights` and `draft_weights` map tensors' names to arrays, which stand in for a checkpoint's files.
     """
 
     def __init__(
@@ -44,10 +54,18 @@ class Engine:
         *,
         drafter: loading.OwnDrafter | None = None,
         logits_processors: Mapping[str, Processor] | None = None,
+        target_weights: Arrays | None = None,
+        draft_weights: Arrays | None = None,
+        mesh: Mesh | None = None,
         progress: bool = False,
         **settings: Any,
     ) -> None:
+        if mesh is not None:
+            mesh = as_served(mesh, dp=settings.get("dp_size"), cp=settings.get("cp_size"), tp=settings.get("tp_size"))
+            settings |= {f"{axis}_size": size for axis, size in mesh.shape.items()}
         self.settings = loading.with_its_target(Settings.from_dict({"model_path": model_path, **settings}))
+        if mesh is not None and mesh.is_multi_process and self.settings.nnodes == 1 and not self.settings.distributed:
+            raise ConfigError("the mesh spans several hosts: set distributed=True, so that the others follow host 0")
         loading.prepare_jax()
         config = loading.target_config(self.settings)
         processors = check_processors(logits_processors or {}, self.settings, config)
@@ -59,9 +77,12 @@ class Engine:
         meanwhile = ThreadPoolExecutor(1)
         if ends and not self.settings.disable_logit_features:
             meanwhile.submit(grammars.index_vocabulary)  # if it fails, requests with a grammar are told why
-        pair, runner = startup.lead(self.settings, drafter, progress=progress, processors=processors)
+        in_memory = loading.InMemory(target_weights, draft_weights)
+        load = functools.partial(loading.load_all, self.settings, drafter, progress=progress, in_memory=in_memory)
+        with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
+            loaded, runner = startup.lead(self.settings, load, progress=progress, processors=processors)
         meanwhile.shutdown()  # not in a `with`, which would have Ctrl-C wait for it too
-        self._served = ServedPair(pair, shared=drafter is not None)
+        self._served = ServedPair(loaded.pair, shared=drafter is not None)
         if not runner.plan.caching and not self.settings.disable_radix_cache:
             log.warning("The prefix cache is off, as the drafter has state and does not set state_in_pages")
         self._plan = runner.plan
@@ -69,12 +90,13 @@ class Engine:
             self.settings, self._plan, tokenizer=self.tokenizer, config=config, end_ids=ends, grammars=grammars
         )
         self._worker = Worker(EngineLoop(runner), self.settings)
+        self._control = Control(self._worker, loaded, self._served)
         runner.device.on_lost(self._worker.fail)
         self._close = weakref.finalize(self, self._worker.close)
 
     @property
     def pair(self) -> Pair:
-        """The target and its drafter, to read. While they differ from those of the start, requests are refused."""
+        """The target and its drafter, to read. If anything but `update_weights` changes them, requests are refused."""
         self._served.shared = True
         return self._served.pair
 
@@ -190,6 +212,40 @@ class Engine:
         """Empties the prefix cache. Returns False instead if requests are still open after `timeout` seconds."""
         return self._worker.flush(timeout)
 
+    def update_weights(
+        self,
+        target: NewTarget | None = None,
+        drafter: NewDrafter | None = None,
+        *,
+        weight_version: str | None = None,
+        abort_all_requests: bool = False,
+    ) -> str:
+        """Replaces the weights, flushes the prefix cache, and returns the version that replies carry from now on.
+
+        Each is a folder, a mapping from some or all tensors' names to arrays, or a module like that in `pair`.
+        A `ConfigError` leaves all as it was. Open requests first end on the old weights, and later ones wait for the
+        new. But while generation is paused, the update is made at once, and the open requests go on with it.
+        """
+        return self._control.update(target, drafter, version=weight_version, abort_all=abort_all_requests)
+
+    def pause_generation(self, mode: str = "abort") -> None:
+        """Returns once no step runs. Until `continue_generation`, new requests wait.
+
+        The `mode` says what becomes of open ones: they `abort`, the call may `wait` for their end, they `retract`
+        to the queue to be read again, or they stay `in_place` with their cache.
+        """
+        self._control.pause(mode)
+
+    def continue_generation(self) -> None:
+        self._control.go_on()
+
+    def release_memory_occupation(self) -> None:
+        """Frees the caches, once the open requests have ended or are paused. Requests then wait for their return."""
+        self._control.release()
+
+    def resume_memory_occupation(self) -> None:
+        self._control.resume()
+
     def stats(self) -> Stats:
         """The counters and gauges of `/metrics`."""
         return self._worker.loop.meter.stats()
@@ -212,6 +268,9 @@ class Engine:
             "weight_format": weight_format(self._served.pair.target),
             "draft_weight_format": weight_format(self._served.pair.drafter),
             "weight_bytes": memory.weight_bytes(self._served.pair),
+            "weight_version": self._worker.gate.weight_version,
+            "is_paused": self._worker.gate.is_paused,
+            "is_memory_released": self._worker.gate.is_released,
             "kernel_path": plan.kernels,
             "context_length": plan.pool.context_length,
             "max_total_tokens": plan.pool.pages * plan.pool.page_size,

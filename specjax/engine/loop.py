@@ -55,6 +55,12 @@ class EngineLoop:
             self._outputs.finished.clear()
             self.runner.replies.clear()
 
+    def settle(self) -> None:
+        """Takes in all that is under way, so that every token so far has gone out and the device is idle."""
+        self._take_in_last_step()
+        while any(request.awaits_grammar for request in self.ranks.requests()):
+            self._outputs.grammars.collect(is_idle=True)
+
     def step(self) -> None:
         self._outputs.grammars.collect(is_idle=self._is_idle)
         self._store_replies()

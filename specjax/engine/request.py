@@ -50,6 +50,7 @@ class Request:
     arrived: float = field(default_factory=time.perf_counter)
     admitted: float | None = None  # when it first got a slot
     awaits_grammar: bool = False  # another thread is at work on its grammar, so it can take part in no step
+    weight_versions: list[tuple[str, int]] = field(default_factory=list)  # each with its first place in the output
     _sent: int = 0  # tokens that have gone out
     _ended: bool = False  # its last part has gone out
 
@@ -105,6 +106,11 @@ class Request:
             self.prediction.follow(self.output, taken)
         return taken
 
+    def begin_version(self, weight_version: str) -> None:
+        """Its further tokens come from these weights."""
+        used = [(version, start) for version, start in self.weight_versions if start < len(self.output)]
+        self.weight_versions = [*used, (weight_version, len(self.output))]
+
     def count_pass(self, *, proposed: int, accepted: int) -> None:
         """Records the drafts of one verify pass."""
         self.proposed += proposed
@@ -131,6 +137,8 @@ class Request:
             "cached_tokens": self.num_cached_tokens or 0,
             "spec_accepted_drafts": min(accepted, len(new)),
         }
+        if self.weight_versions:
+            meta |= self._versions()
         if self.logprobs:
             meta |= self.logprobs.take(self.packs_logprobs)
         if self.prediction:
@@ -158,6 +166,18 @@ class Request:
         if self.length >= self.limit:
             return {"type": "length", "length": len(self.output)}
         return None
+
+    def _versions(self) -> dict[str, Any]:
+        """That of its latest token, and if that is not the only one, the span of the output that each has made."""
+        first, *later = self.weight_versions
+        used = [first, *((version, start) for version, start in later if start < len(self.output))]
+        if len(used) == 1:
+            return {"weight_version": first[0]}
+        ends = [start for _, start in used[1:]] + [len(self.output)]
+        spans = [
+            {"version": version, "start": start, "end": end} for (version, start), end in zip(used, ends, strict=True)
+        ]
+        return {"weight_version": used[-1][0], "weight_versions": spans}
 
     def _speculation_totals(self) -> dict[str, Any]:
         passes = sum(self.histogram)

@@ -5,10 +5,13 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from concurrent import futures
+from typing import TypeVar
 
 from specjax.config.settings import Settings
 from specjax.engine import jobs
+from specjax.engine.gate import Gate
 from specjax.engine.loop import EngineLoop
 from specjax.engine.request import Reply, Request, aborted, failed
 from specjax.errors import EngineError, QueueFullError, RequestError
@@ -16,10 +19,13 @@ from specjax.limits import MAX_IMAGE_BYTES
 
 log = logging.getLogger(__name__)
 
+T = TypeVar("T")
+
 
 class Worker:
     def __init__(self, loop: EngineLoop, settings: Settings) -> None:
         self.loop = loop
+        self.gate = Gate(loop, settings.weight_version, self.fail)
         self._settings = settings
         self.failure: str | None = None  # why it no longer serves
         self._inbox: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -57,7 +63,7 @@ class Worker:
                 request.call = call
                 request.on_reply = functools.partial(deliver, index, request)
                 self._open[request] = None
-            self._for_each(self.loop.add, requests)
+            self._for_each(self.gate.add, requests)
 
     def open_requests(self) -> list[Request]:
         with self._changed:
@@ -68,29 +74,56 @@ class Worker:
         with self._changed:
             doomed = [request for request in requests if request in self._open]
             if doomed:
-                self._for_each(lambda request: self.loop.abort(request, aborted("aborted")), doomed)
+                self._for_each(lambda request: self.gate.abort(request, aborted("aborted")), doomed)
 
     def flush(self, timeout: float) -> bool:
-        """Empties the prefix cache once no request is open. False if that takes longer than `timeout` seconds."""
-        flushed = threading.Event()
+        """Empties the prefix cache once no request is open or all are paused. False if not in `timeout` seconds."""
 
-        def flush() -> None:
-            for scheduler in self.loop.ranks.schedulers:
-                scheduler.evict(scheduler.pool.pages)
-            self.loop.forget_replies()
-            flushed.set()
+        def is_quiet() -> bool:
+            return not self._open or self.gate.is_stopped
 
         deadline = time.monotonic() + timeout
         with self._changed:
-            while not self._changed.wait_for(lambda: not self._open, min(deadline - time.monotonic(), 0.1)):
+            while not self._changed.wait_for(is_quiet, min(deadline - time.monotonic(), 0.1)):
                 if time.monotonic() >= deadline:
                     return False
                 jobs.checkpoint()
-            self._inbox.put(flush)
-        while not flushed.wait(0.1):
+            flushed = self.post(self.gate.flush)
+        self._result_of(flushed)
+        return True
+
+    def post(self, action: Callable[[], T]) -> futures.Future[T]:
+        """Has the engine's thread run it between two steps. The watchdog gives it any time."""
+        outcome: futures.Future[T] = futures.Future()
+
+        def run() -> None:
+            self._beat = None
+            try:
+                outcome.set_result(action())
+            except Exception as error:
+                outcome.set_exception(error)
+
+        self._inbox.put(run)
+        return outcome
+
+    def call(self, action: Callable[[], T]) -> T:
+        """`post`, and waits for its result or its error."""
+        return self._result_of(self.post(action))
+
+    def wait_for_the_end_of(self, requests: Collection[Request]) -> None:
+        with self._changed:
+            while not self._changed.wait_for(lambda: not any(request in self._open for request in requests), 0.1):
+                jobs.checkpoint()
+
+    def refuse_its_own_thread(self) -> None:
+        if threading.current_thread() is self._thread:
+            raise EngineError("this would wait for the engine's thread, so it cannot be called from on_reply")
+
+    def _result_of(self, outcome: futures.Future[T]) -> T:
+        while not futures.wait([outcome], 0.1).done:
             if self.failure:
                 raise EngineError(self.failure)
-        return True
+        return outcome.result()
 
     def close(self) -> None:
         self._fail("the engine was closed")
@@ -137,9 +170,11 @@ class Worker:
     def _run(self) -> None:
         try:
             while not self.failure:
-                self._read_inbox(wait=not self.loop.busy)
+                self._read_inbox(wait=not self.gate.busy)
+                if self.failure:
+                    break
                 self._beat = time.monotonic()
-                self.loop.step()
+                self.gate.step()
                 self.loop.meter.end_step()
         except Exception as error:  # the donated state is lost with a failed step, so nothing can go on
             log.exception("The engine stopped")

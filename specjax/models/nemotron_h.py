@@ -168,8 +168,9 @@ class NemotronH(Family):
         checkpoint.rename("embeddings.", "embed_tokens.")
 
         widths = self.mamba().widths
-        for name in checkpoint.stems(".conv1d.weight"):
+        for name in checkpoint.stems(".in_proj.weight"):
             checkpoint.cut(f"{name}.in_proj.weight", {f"{name}.in_proj_{part}.weight": widths[part] for part in widths})
-            for tensor in ("weight", "bias"):
+        for tensor in ("weight", "bias"):
+            for name in checkpoint.stems(f".conv1d.{tensor}"):
                 parts = {f"{name}.conv1d_{part}.{tensor}": widths[part] for part in CONVOLVED}
                 checkpoint.cut(f"{name}.conv1d.{tensor}", parts)

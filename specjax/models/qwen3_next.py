@@ -95,9 +95,8 @@ class Qwen3Next(Qwen3Moe):
         widths = delta_net.widths
         for name in checkpoint.stems(".conv1d.weight"):
             checkpoint.cut(f"{name}.conv1d.weight", {f"{name}.conv1d_{letter}": widths[letter] for letter in "qkv"})
-            # The projections are fused either as `qkv` beside the others, or as two with their rows by key head.
-            apart = f"{name}.in_proj_z.weight" in checkpoint
-            groups = 1 if apart else delta_net.num_key_heads
-            for letters in ("qkv",) if apart else ("qkvz", "ba"):
+        # The projections are fused either as `qkv` beside the others, or as two with their rows by key head.
+        for letters, groups in (("qkv", 1), ("qkvz", delta_net.num_key_heads), ("ba", delta_net.num_key_heads)):
+            for name in checkpoint.stems(f".in_proj_{letters}.weight"):
                 parts = {f"{name}.in_proj_{letter}.weight": widths[letter] // groups for letter in letters}
                 checkpoint.cut(f"{name}.in_proj_{letters}.weight", parts, groups=groups)

@@ -20,7 +20,7 @@ from specjax.engine import jobs
 from specjax.engine.engine import Engine
 from specjax.engine.inputs.processor import no_images
 from specjax.errors import ConfigError, ContextOverflowError, EngineError, QueueFullError, RequestError
-from specjax.server import tokenizing
+from specjax.server import rollouts, tokenizing
 from specjax.server.access_log import source_of
 from specjax.server.body import Body, WithImages
 from specjax.server.call import Call
@@ -87,6 +87,7 @@ def create_app(engine: Engine, settings: ServerSettings) -> App:
     _add_probes(app, engine)
     _add_information(app, engine, settings, metrics)
     _add_control(app, engine, Profiler(settings.profile_dir))
+    rollouts.add_routes(app, engine, settings)
     if engine.settings.disable_logit_features and engine.generation_config.get("repetition_penalty") not in (None, 1):
         log.warning("The model's default repetition_penalty is not applied, because of --disable-logit-features")
     return app
@@ -245,6 +246,7 @@ def _add_information(app: App, engine: Engine, settings: ServerSettings, metrics
             "is_generation": True,
             "has_chat_template": bool(engine.tokenizer.chat_template),
             "has_image_understanding": bool(engine.info()["max_images"]),
+            "weight_version": engine.info()["weight_version"],
         }
         return json_response(info)
 
@@ -281,10 +283,6 @@ def _add_control(app: App, engine: Engine, profiler: Profiler) -> None:
     @app.post("/stop_profile")
     def stop_profile() -> Response:
         return json_response({"output_dir": profiler.stop()})
-
-    @app.post("/update_weights_from_disk", include_in_schema=False)
-    async def update_weights() -> Response:
-        raise RequestError("/update_weights_from_disk is not supported: restart the server with the new weights")
 
 
 async def _on_error(request: Request, error: Exception) -> Response:

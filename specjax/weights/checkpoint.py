@@ -3,8 +3,7 @@
 import dataclasses
 import functools
 import re
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterable, Mapping
 from typing import NamedTuple
 
 import jax
@@ -19,6 +18,7 @@ from kernels_pallas.backend import Backend
 from kernels_pallas.quantised import Quantised
 from specjax.errors import ConfigError
 from specjax.rounding import cdiv
+from specjax.weights.arrays import Arrays, tensors_in
 from specjax.weights.files import Read, Shape, tensors
 from specjax.weights.hub import weight_files
 from specjax.weights.quantised import Scheme
@@ -49,7 +49,7 @@ def short_name(stored_name: str) -> str:
 
 
 class Checkpoint(Weights):
-    """Safetensors or torch shards, read one tensor at a time.
+    """Safetensors or torch shards, or `arrays` in their place, read one tensor at a time.
 
     A leading `model.`, `language_model.` or `backbone.` is dropped from each name. Nothing is read until it is taken.
     """
@@ -63,25 +63,27 @@ class Checkpoint(Weights):
         revision: str | None = None,
         cache_dir: str | None = None,
         progress: bool = False,
+        arrays: Arrays | None = None,
     ) -> None:
         super().__init__(path, {}, dtype, backend)
         self._unread: dict[str, _Unread] = {}
         self.origins: dict[str, Origin | None] = {}  # of those that have moved; None if their values were changed
         self._optional: list[str] = []
         self._renames: list[tuple[str, str]] = []
-        for file in weight_files(path, revision, cache_dir=cache_dir):
-            self._list(file)
+        if arrays is None:
+            for file in weight_files(path, revision, cache_dir=cache_dir):
+                self._list(tensors(file), file.name)
+        else:
+            self._list(tensors_in(arrays, path), "the mapping")
         dropped = (tensor.stored_name.removesuffix(name) for name, tensor in self._unread.items())
         self._dropped = max(dropped, default="")
         self._bar = tqdm(total=len(self.shapes), desc="Loading", unit="tensor", disable=not progress)
 
-    def _list(self, file: Path) -> None:
-        for stored_name, shape, read in tensors(file):
+    def _list(self, listed: Iterable[tuple[str, Shape, Read]], where: str) -> None:
+        for stored_name, shape, read in listed:
             name = short_name(stored_name)
             if name in self.shapes:
-                raise ConfigError(
-                    f"{self.source}: tensor {stored_name} is stored twice, the second time in {file.name}"
-                )
+                raise ConfigError(f"{self.source}: tensor {stored_name} is stored twice, the second time in {where}")
             if not name.endswith("rotary_emb.inv_freq"):  # old exports saved this derived table
                 self.shapes[name] = shape
                 self._unread[name] = _Unread(stored_name, read)
@@ -143,7 +145,8 @@ class Checkpoint(Weights):
             group, piece = divmod(device, self.expert_pieces)
             sides = enumerate(stacked[1:])
             part = tuple(slice(piece * side, (piece + 1) * side) if i == axis else slice(None) for i, side in sides)
-            return np.stack([read(part) for read in reads[group * per_group : (group + 1) * per_group]])
+            experts = [read(part) for read in reads[group * per_group : (group + 1) * per_group]]
+            return (jnp if any(isinstance(expert, jax.Array) for expert in experts) else np).stack(experts)
 
         return put(stacked, self.expert_split.spec(self.shards), read_shard).block_until_ready()
 
@@ -167,7 +170,7 @@ class Checkpoint(Weights):
         """`open` without conversion, for a format's reader. If `dtype` is given, the tensor must have it."""
         if dtype is not None and self.dtype_of(name) != dtype:
             raise ConfigError(f"{self.source}: tensor {name} is {self.dtype_of(name)}, expected {np.dtype(dtype)}")
-        return self._take(name, shape).read
+        return functools.partial(_on_the_host, self._take(name, shape).read)
 
     def dtype_of(self, name: str) -> np.dtype:
         return self._find(name).read((slice(0, 0),)[: len(self.shapes[name])]).dtype
@@ -233,7 +236,7 @@ class Checkpoint(Weights):
         """
 
         def mapped(read: Read) -> Read:
-            return lambda index: function(read(index).astype(np.float32))
+            return lambda index: function(_on_the_host(read, index).astype(np.float32))
 
         for name in [name for name in self._unread if re.fullmatch(pattern, name)]:
             self.wrap(name, mapped)
@@ -267,16 +270,39 @@ class Checkpoint(Weights):
             own = rows[:, first : first + size].ravel()
             self.origins[part] = origin._replace(rows=origin.rows[own]) if origin else None
             if codes:
-                self.define_codes(part, codes.select(len(own), functools.partial(_rows_of, rows=own)))
+                self.define_codes(part, codes.select(len(own), functools.partial(rows_of, rows=own)))
             else:
-                self.define(part, (len(own), *row_shape), _rows_of(read, own))
+                self.define(part, (len(own), *row_shape), rows_of(read, own))
             first += size
 
     def _origin(self, name: str) -> Origin | None:
         height = self.shapes[name][0] if self.shapes[name] else 0
         return self.origins.get(name, Origin(name, np.arange(height), height))
 
+    def is_unread(self, name: str) -> bool:
+        return name in self._unread
+
+    def repeat(self, name: str, copy: str) -> None:
+        """Has a tensor stand under a second name too."""
+        self.shapes[copy] = self.shapes[name]
+        self._unread[copy] = self._unread[name]
+
+    def drop_copy(self, name: str, *, of: str) -> None:
+        """Forgets a tensor if it equals another."""
+        if not self.is_unread(name) or not self.is_unread(of) or self.shapes[name] != self.shapes[of]:
+            return
+        with jax.set_mesh(None):
+            first, second = (self._unread[each].read(()) for each in (name, of))
+            is_copy = bool((first == second).all())
+        if is_copy:
+            self._drop([name])
+            del self.shapes[name]
+
     def skip(self, *names: str) -> None:
+        super().skip(*names)
+        self._drop(names)
+
+    def _drop(self, names: Iterable[str]) -> None:
         for name in names:
             if self._unread.pop(name, None):
                 self._bar.update()
@@ -286,11 +312,11 @@ class Checkpoint(Weights):
         self._optional += prefixes
 
     def allow_if_zero(self, name: str) -> None:
-        if name in self._unread and not self._unread[name].read(()).any():
+        if name in self._unread and not _on_the_host(self._unread[name].read, ()).any():
             self.allow(name)
 
     def finish(self) -> None:
-        self.skip(*(name for name in self._unread if name.startswith(tuple(self._optional))))
+        self._drop([name for name in self._unread if name.startswith(tuple(self._optional))])
         self._bar.close()
         extra = sorted(tensor.stored_name for tensor in self._unread.values())
         if extra:
@@ -303,5 +329,10 @@ def _numbered(pattern: str, count: int) -> list[str]:
     return [pattern.replace("*", str(number)) for number in range(count)]
 
 
-def _rows_of(read: Callable[..., np.ndarray], rows: np.ndarray) -> Read:
+def _on_the_host(read: Read, index: tuple[slice, ...]) -> np.ndarray:
+    with jax.set_mesh(None):
+        return np.asarray(read(index))
+
+
+def rows_of(read: Callable[..., np.ndarray], rows: np.ndarray) -> Read:
     return lambda index: read((rows[index[0]], *index[1:]))

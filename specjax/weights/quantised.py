@@ -41,6 +41,12 @@ class Scheme:
             return "mxfp8" if of_powers_of_two and self.group == 32 else "fp8"
         return self.code
 
+    @property
+    def can_be_made(self) -> bool:
+        """Whether `quantise` can round to it."""
+        has_plain_scales = jnp.dtype(self.scale_dtype).itemsize > 1 and not self.overall
+        return has_plain_scales and self.code != "e2m1" and (self.code == "int4" or not self.zeros)
+
     def without_fp8_activations(self) -> "Scheme":
         return dataclasses.replace(self, fp8_activations=False)
 
@@ -86,7 +92,7 @@ def is_worth_quantising(name: str, *, head: bool) -> bool:
 def quantise(
     matrix: Float[Array, "*stack outputs inputs"], *, scheme: Scheme, where: PartitionSpec, input_shards: int = 1
 ) -> Quantised:
-    """Rounds each value to the nearest code of a scheme in `ON_LOAD`. The values do not depend on the mesh."""
+    """Rounds each value to the nearest code of a scheme that `can_be_made`. The values do not depend on the mesh."""
     *rows, inputs = matrix.shape
     group = min(scheme.group or inputs, inputs)
     padded = jnp.pad(matrix, [(0, 0)] * len(rows) + [(0, -inputs % group)])
@@ -94,17 +100,19 @@ def quantise(
 
     def scales_for(reach: Array, largest_code: int) -> Array:
         kept = jnp.finfo(scheme.scale_dtype)
-        return jax.lax.reduce_precision(jnp.where(reach > 0, reach / largest_code, 1), kept.nexp, kept.nmant)
+        scales = jnp.where(reach > 0, jnp.maximum(reach / largest_code, float(kept.smallest_normal)), 1)
+        return jax.lax.reduce_precision(scales, kept.nexp, kept.nmant)
 
     zeros = None
-    if scheme.code == "int4":
+    if scheme.zeros:
         low = jnp.minimum(groups.min(-1), 0)
         scales = scales_for(jnp.maximum(groups.max(-1), 0) - low, 15)
         zeros = (jnp.round(-low / scales) - 8).clip(-8, 7).astype(jnp.int8)
         codes = (jnp.round(groups / scales[..., None]) + zeros[..., None]).clip(-8, 7).astype(jnp.int8)
-    elif scheme.code == "int8":
-        scales = scales_for(abs(groups).max(-1), 127)
-        codes = jnp.round(groups / scales[..., None]).astype(jnp.int8)
+    elif scheme.code in ("int4", "int8"):
+        largest = 2 ** (CODE_BITS[scheme.code] - 1) - 1
+        scales = scales_for(abs(groups).max(-1), largest)
+        codes = jnp.round(groups / scales[..., None]).clip(-largest, largest).astype(jnp.int8)
     else:
         scales = scales_for(abs(groups).max(-1), 448)
         codes = (groups / scales[..., None]).clip(-448, 448).astype(jnp.float8_e4m3fn)

@@ -7,9 +7,10 @@ import jax
 from flax import nnx
 
 from specjax.weights.source import Weights
-from specjax.weights.weight import Weight
+from specjax.weights.weight import Recipe, Weight, weights_in
 
 Module = TypeVar("Module", bound=nnx.Module)
+Source = TypeVar("Source", bound=Weights)
 
 
 class Prefixed(nnx.Module, Generic[Module]):
@@ -45,12 +46,20 @@ def refill(module: nnx.Module, source: Weights, *, lender: nnx.Module | None = N
 
     The source must be prepared as the first one was. Weights that the module borrows from `lender` are left alone.
     """
-    done = {id(weight) for weight in jax.tree.leaves(lender, is_leaf=lambda part: isinstance(part, Weight))}
+    for weight, recipe, scoped in stored_weights(module, source, lender=lender):
+        weight.fill(recipe.read(scoped))
+    refresh(module)
+
+
+def stored_weights(
+    module: nnx.Module, source: Source, *, lender: nnx.Module | None = None
+) -> Iterator[tuple[Weight, Recipe, Source]]:
+    """Once each, the weights that are neither derived nor borrowed, with the source as their recipes must see it."""
+    done = {id(weight) for weight in weights_in(lender)}
     for weight, scoped in _weights(module, source):
         if weight.recipe is not None and id(weight) not in done:
             done.add(id(weight))
-            weight.fill(weight.recipe.read(scoped))
-    refresh(module)
+            yield weight, weight.recipe, scoped
 
 
 def refresh(module: nnx.Module) -> None:
@@ -62,8 +71,7 @@ def refresh(module: nnx.Module) -> None:
         module.refresh()
 
 
-def _weights(node: Any, source: Weights) -> Iterator[tuple[Weight, Weights]]:
-    """Each weight, with the source as its recipe must see it."""
+def _weights(node: Any, source: Source) -> Iterator[tuple[Weight, Source]]:
     if isinstance(node, Weight):
         yield node, source
     elif isinstance(node, Prefixed):

@@ -52,6 +52,27 @@ def check_fits(*, dp: int, cp: int, tp: int, devices: int) -> None:
         )
 
 
+def as_served(given: Mesh, *, dp: int | None, cp: int | None, tp: int | None) -> Mesh:
+    """All devices of a caller's mesh, under our axes. If it has other axes, tp takes what dp and cp leave."""
+    if not isinstance(given, Mesh) or given.empty:
+        raise ConfigError(f"mesh must be a jax.sharding.Mesh with devices, got {given!r}")
+    asked = {DP: dp, CP: cp, TP: tp}
+    devices = given.devices
+    if set(given.axis_names) <= set(asked):
+        sizes = {axis: given.shape.get(axis, 1) for axis in asked}
+        devices = devices.transpose([given.axis_names.index(axis) for axis in asked if axis in given.axis_names])
+    else:
+        sizes = {axis: size if type(size) is int and size > 0 else 1 for axis, size in asked.items()}
+        if tp is None:
+            sizes[TP] = max(given.size // (sizes[DP] * sizes[CP]), 1)
+    for axis, size in asked.items():
+        if size not in (None, sizes[axis]):
+            raise ConfigError(f"{axis}_size is {size!r}, which does not fit a mesh of {dict(given.shape)}")
+    if math.prod(sizes.values()) != given.size:
+        raise ConfigError(f"dp_size times cp_size times tp_size must be {given.size}, the devices of the mesh")
+    return Mesh(devices.reshape(*sizes.values()), tuple(sizes))
+
+
 def mesh_as_placed(*, dp: int, cp: int, tp: int) -> Mesh | None:
     """A mesh on the devices that the caller has chosen, with `jax.set_mesh` or `jax.default_device`, or on the first.
 
@@ -111,11 +132,16 @@ def whole(array: Array) -> Array:
 
 
 def put(shape: tuple[int, ...], where: PartitionSpec, read: Callable[[tuple[slice, ...]], np.ndarray]) -> Array:
-    """Puts an array from the host on the mesh, reading only the parts that this host's devices hold."""
+    """Puts an array on the mesh, reading only the parts that this host's devices hold."""
     devices = jax.sharding.get_mesh()
     if devices.empty:
         return jax.device_put(read((slice(None),) * len(shape)))
-    return jax.make_array_from_callback(shape, NamedSharding(devices, where), read)  # type: ignore[arg-type]
+
+    def read_part(index: Any) -> np.ndarray:
+        with jax.set_mesh(None):  # a tensor that was given in memory is cut up on one device
+            return read(index)
+
+    return jax.make_array_from_callback(shape, NamedSharding(devices, where), read_part)
 
 
 @dataclass(frozen=True)
@@ -165,7 +191,7 @@ class Split:
                 return part
             padding = [(0, 0)] * len(shape)
             padding[self.axis] = (0, len(own) - int(stored))
-            return np.pad(part, padding)
+            return (jnp if isinstance(part, jax.Array) else np).pad(part, padding)
 
         return put((*shape[: self.axis], len(sources), *shape[self.axis + 1 :]), self.spec(shards), read_shard)
 

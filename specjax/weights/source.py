@@ -16,6 +16,7 @@ from jaxtyping import Array
 from kernels_pallas import mesh
 from kernels_pallas.backend import Backend
 from kernels_pallas.quantised import Quantised
+from specjax.errors import ConfigError
 from specjax.weights.files import Shape
 from specjax.weights.quantised import Precision, Scheme, draw_packed, quantise, quantise_pieces
 from specjax.weights.sharding import Split
@@ -38,6 +39,7 @@ class Weights:
         self.stored_as: str | None = None  # the name of a quantised checkpoint's format
         self.precision = Precision()
         self.widened: list[str] = []  # matrices that were to be packed, but cannot be
+        self.skipped: set[str] = set()  # names that a module has no use for
 
     def __contains__(self, name: str) -> bool:
         return name in self.shapes
@@ -90,12 +92,14 @@ class Weights:
 
     def take_packed(self, name: str, split: Split | None, scheme: Scheme, shape: Shape) -> Quantised:
         """`take_split` for a matrix, in what `scheme_for` gave."""
+        self._check_quantisable(name, scheme)
         matrix = self.take_split(name, split, *shape)
         packed = quantise(matrix, scheme=scheme, where=self._where(split), input_shards=self._input_shards(split))
         return jax.block_until_ready(packed)
 
     def take_packed_stack(self, pattern: str, scheme: Scheme, shape: Shape, axis: int, count: int) -> Quantised:
         """`take_stack` for matrices, in what `scheme_for` gave."""
+        self._check_quantisable(pattern, scheme)
         stack = self.take_stack(pattern, shape, axis, count)
         where = self._where(self.expert_split)
         if axis == 0:
@@ -104,6 +108,10 @@ class Weights:
             stack, scheme=scheme, where=where, groups=self.expert_groups, pieces=self.expert_pieces
         )
         return jax.block_until_ready(packed)
+
+    def _check_quantisable(self, name: str, scheme: Scheme) -> None:
+        if not scheme.can_be_made:
+            raise ConfigError(f"{self.source}: tensor {name} must come quantised, as specjax cannot round to {scheme}")
 
     def _where(self, split: Split | None) -> PartitionSpec:
         return split.spec(self.shards) if split else PartitionSpec()
@@ -118,6 +126,7 @@ class Weights:
 
     def skip(self, *names: str) -> None:
         """Declares that these tensors, if present, are left unused on purpose."""
+        self.skipped.update(names)
 
     def finish(self) -> None:
         """Fails if a tensor was neither taken nor skipped."""

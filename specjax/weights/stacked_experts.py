@@ -35,7 +35,7 @@ def unstack_experts(
     rows = range(2 * width)
     gate_rows = rows[::2] if interleaved else rows[:width]
     up_rows = rows[1::2] if interleaved else rows[width:]
-    for name in checkpoint.stems(".down_proj"):
+    for name in dict.fromkeys(checkpoint.stems(".down_proj") + checkpoint.stems(".gate_up_proj")):
         # Some store inputs first. The two stacks cannot both be square, so their shapes tell.
         shapes = [checkpoint.shapes.get(f"{name}.{part}_proj") for part in ("gate_up", "down")]
         inputs_first = shapes == [(count, hidden, 2 * width), (count, width, hidden)]

@@ -136,10 +136,13 @@ class Weight:
 
     def fill(self, values: Values) -> None:
         """Replaces the values in place, so every module that shares this weight has the new ones."""
+        self.check_fits(values)
+        self.values = values
+
+    def check_fits(self, values: Values) -> None:
         new, old = (jax.tree.map(lambda leaf: f"{leaf.dtype}{list(leaf.shape)}", x) for x in (values, self.values))
         if jax.tree.flatten(new) != jax.tree.flatten(old):
             raise ValueError(f"{new} cannot fill a weight of {old}")
-        self.values = values
 
 
 def weight_specs(modules: Any) -> list[PartitionSpec]:

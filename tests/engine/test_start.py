@@ -81,7 +81,7 @@ def test_a_change_to_the_pair_is_an_error():
 
         def check_refused():
             for call in (lambda: engine.generate(PROMPT), lambda: engine.submit([engine.prepare(PROMPT)], print)):
-                with pytest.raises(EngineError, match="start another Engine"):
+                with pytest.raises(EngineError, match="only through update_weights"):
                     call()
 
         weight.fill(jnp.zeros_like(values))

@@ -662,7 +662,7 @@ BAD = [
     ("/flush_cache?timeout=nan", {}, "timeout"),
     ("/start_profile", {"num_steps": 5}, "num_steps"),
     ("/stop_profile", {}, "no profile"),
-    ("/update_weights_from_disk", {"model_path": "a"}, "/update_weights_from_disk is not supported"),
+    ("/update_weights_from_disk", {"model_path": "a"}, "/update_weights_from_disk is off"),
 ]
 
 

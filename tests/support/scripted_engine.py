@@ -86,7 +86,8 @@ class ScriptedEngine:
         return Stats(**dict.fromkeys(Stats.__annotations__, 1) | tables)
 
     def info(self):
-        return {"speculative_algorithm": "NGRAM", "context_length": 2048, "max_total_tokens": 2048, "max_images": 0}
+        sizes = {"context_length": 2048, "max_total_tokens": 2048, "max_images": 0}
+        return {"speculative_algorithm": "NGRAM", "weight_version": "0", **sizes}
 
     async def _pace(self, requests, on_reply):
         for index, request in enumerate(requests):

@@ -1,6 +1,7 @@
 """The engine's side of the device or mesh: the weights, the state and the compiled programs."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from concurrent import futures
@@ -34,25 +35,37 @@ _GPU_OPTIONS = {
     "xla_disable_hlo_passes": "rematerialization",
 }
 
+# Orders for the other hosts. Any other name is that of a field of the state, to fill.
+_FREE = "free the state"
+_MAKE = "make the state"
+
 
 class Device:
     """Build it under the mesh, if there is one. All that it is told to do, the other hosts' are told too."""
 
     def __init__(self, pair: Pair, pool: CacheConfig, link: Link | None = None) -> None:
-        # Flattened once: walking the modules at every call would take longer than the launch.
-        self.weights = jax.tree.leaves(pair)
         self._description = traces.describe(pair)
         # One rank's weights and state, with shapes for leaves.
         self.sketch: tuple[Pair, State] = (traces.sketch(pair), spmd.abstract_state(pair, pool))
         self._mesh = jax.sharding.get_mesh()
         self._link = link
+        self.take_weights(pair)
         if self._mesh.empty:
-            self._state = jax.tree.leaves(jax.jit(init_state, static_argnums=1)(pair, pool))
+            self._empty_state = functools.partial(_empty_state, jax.tree.structure(pair), pool)
         else:
-            self.weights = spmd.on_mesh(self.weights, self._mesh)
-            self._state = spmd.initial_state(pair, pool, self._mesh)(self.weights)
+            self._empty_state = spmd.initial_state(pair, pool, self._mesh)
+        self._state = self._empty_state(self.weights)
         self.programs: dict[Any, Any] = {}
         self._numbers: dict[Hashable, int] = {}
+
+    def under_its_mesh(self) -> contextlib.AbstractContextManager:
+        return jax.set_mesh(self._mesh)
+
+    def take_weights(self, pair: Pair) -> None:
+        """Flattens them once: walking the modules at every call would take longer than the launch."""
+        self.weights = jax.tree.leaves(pair)
+        if not self._mesh.empty:
+            self.weights = spmd.on_mesh(self.weights, self._mesh)
 
     def compile(self, jobs: Mapping[Any, Job], progress: bool = False) -> None:
         """Starts compiling every program, side by side. Missing traces are made by helpers, or else right here."""
@@ -135,7 +148,11 @@ class Device:
         self.wait()
         keys = list(self.programs)
         for order, arrays in self._link.receive():
-            if isinstance(order, str):
+            if order == _FREE:
+                self.free_state()
+            elif order == _MAKE:
+                self.make_state()
+            elif isinstance(order, str):
                 self.fill(order, int(arrays[0]))
             else:
                 self.launch(keys[order], *arrays)
@@ -160,3 +177,22 @@ class Device:
     def free_state(self) -> None:
         for array in self._state:
             array.delete()
+        self._state = []
+
+    def free_state_on_all_hosts(self) -> None:
+        """Nothing may be launched until `make_state`."""
+        if self._link:
+            self._link.send(_FREE, [])
+        jax.block_until_ready(self._state)
+        self.free_state()
+
+    def make_state(self) -> None:
+        """An empty one, in place of that which was freed."""
+        if self._link:
+            self._link.send(_MAKE, [])
+        with self.under_its_mesh():
+            self._state = jax.block_until_ready(self._empty_state(self.weights))
+
+
+def _empty_state(structure: Any, pool: CacheConfig, weights: list[Array]) -> list[Array]:
+    return jax.tree.leaves(jax.jit(init_state, static_argnums=1)(jax.tree.unflatten(structure, weights), pool))

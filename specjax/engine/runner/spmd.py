@@ -50,9 +50,10 @@ def on_mesh(weights: list[Array], mesh: Mesh) -> list[Array]:
 
 def initial_state(pair: Pair, pool: CacheConfig, mesh: Mesh) -> Any:
     """A jitted function from the weights to the leaves of every rank's empty state."""
+    structure = jax.tree.structure(pair)
 
     def init(weights: list[Array]) -> list[Array]:
-        state = init_state(jax.tree.unflatten(jax.tree.structure(pair), weights), pool)
+        state = init_state(jax.tree.unflatten(structure, weights), pool)
         return [jnp.atleast_1d(leaf) for leaf in jax.tree.leaves(state)]
 
     shardings = state_shardings(abstract_state(pair, pool), mesh)

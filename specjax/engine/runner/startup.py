@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import sys
 import time
+from collections.abc import Callable
 
 import jax
 
@@ -21,21 +22,21 @@ log = logging.getLogger(__name__)
 
 
 def lead(
-    settings: Settings, drafter: loading.OwnDrafter | None, *, progress: bool, processors: tuple = ()
-) -> tuple[Pair, Runner]:
+    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple = ()
+) -> tuple[loading.Loaded, Runner]:
     """The weights, and a runner that is ready to serve. Other hosts follow host 0 until it closes, and then exit."""
     with compile_cache.maintained():
-        return _lead(settings, drafter, progress=progress, processors=processors)
+        return _lead(settings, load, progress=progress, processors=processors)
 
 
 def _lead(
-    settings: Settings, drafter: loading.OwnDrafter | None, *, progress: bool, processors: tuple
-) -> tuple[Pair, Runner]:
+    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple
+) -> tuple[loading.Loaded, Runner]:
     link = hosts.join(settings)
     try:
-        pair, runner = _start(settings, drafter, progress=progress, processors=processors, link=link)
+        loaded, runner = _start(settings, load, progress=progress, processors=processors, link=link)
         if not link or link.leads:
-            return pair, _warm_up(runner)
+            return loaded, _warm_up(runner)
         log.info("Following host 0")
         hosts.following.set()
         runner.device.follow()
@@ -47,11 +48,12 @@ def _lead(
 
 
 def _start(
-    settings: Settings, drafter: loading.OwnDrafter | None, *, progress: bool, processors: tuple, link: Link | None
-) -> tuple[Pair, Runner]:
+    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple, link: Link | None
+) -> tuple[loading.Loaded, Runner]:
     with jax.set_mesh(loading.mesh_for(settings)):
         start = time.perf_counter()
-        pair = jax.block_until_ready(loading.load_pair(settings, drafter, progress))
+        loaded = load()
+        pair = jax.block_until_ready(loaded.pair)
         log.info("The weights took %.1f s", time.perf_counter() - start)
 
         def compiled(free: memory.Free) -> Runner:
@@ -69,7 +71,7 @@ def _start(
             log.warning("The largest step needs %.1f GiB, so the KV cache must be smaller", corrected.scratch / 2**30)
             runner.device.free_state()
             runner = compiled(corrected)
-        return pair, runner
+        return loaded, runner
 
 
 def _warm_up(runner: Runner) -> Runner:

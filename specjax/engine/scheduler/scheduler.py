@@ -54,6 +54,13 @@ class Scheduler:
         """Frees cached pages that no request is using."""
         self.free_pages += [self.cache.evict() for _ in range(min(most, len(self.cache.idle)))]
 
+    def flush(self) -> None:
+        """Empties the prefix cache. Requests that run keep their pages, but nobody will find those."""
+        self.evict(self.pool.pages)
+        for seq in self.running.values():
+            self.cache.forget(seq.cached_pages)
+            seq.may_be_cached = False
+
     def admit(self, worth_waiting: int) -> list[Sequence]:
         """Starts whoever fits. A request waits for one that is about to cache that many more of its tokens."""
         admitted = []
@@ -136,7 +143,7 @@ class Scheduler:
         if not seq.has_output:
             seq.has_output = True
             self._blocked = None
-        if not self._prefix_caching:
+        if not self._prefix_caching or not seq.may_be_cached:
             return
         page_size = self.pool.page_size
         scope = seq.request.params.cache_scope

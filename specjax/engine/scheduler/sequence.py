@@ -46,6 +46,7 @@ class Sequence:
     num_described_pages: int = 0  # how many of its pages the runner knows
     is_prefilled: bool = False  # its last tile has been launched
     has_output: bool = False  # a token has come back, so its pages hold no NaN
+    may_be_cached: bool = True  # not once the cache has been flushed under it, as when the weights change
 
     # The runs of the steps in flight are unknown. As a rule each has a token.
     steps_in_flight: int = 0

@@ -53,10 +53,13 @@ class ChoicesCall(Call):
 
     def whole(self, replies: list[Reply]) -> dict[str, Any]:
         choices = [self._choice(index, reply) for index, reply in enumerate(replies)]
-        return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, **self._totals(replies, usage=True)}
+        totals = self._totals(replies, usage=True) | _metadata([reply["meta_info"] for reply in replies])
+        return {**self._head, "object": self.WHOLE_OBJECT, "choices": choices, **totals}
 
     def events(self, index: int, part: Reply) -> str:
         event = {**self._head, "object": self.CHUNK_OBJECT, "choices": [self._choice(index, part)]}
+        if part["meta_info"]["finish_reason"]:
+            event |= _metadata([part["meta_info"]])
         if self._stream_options.continuous_usage_stats:
             event["usage"] = self._usage({index: part["meta_info"]}, n=1)
         return data_event(to_json(event))
@@ -124,6 +127,12 @@ class ChoicesCall(Call):
         if details:
             usage["completion_tokens_details"] = details
         return usage
+
+
+def _metadata(metas: list[dict[str, Any]]) -> dict[str, Any]:
+    """As in SGLang, the weights' version is that of the first choice."""
+    version = metas[0].get("weight_version")
+    return {} if version is None else {"metadata": {"weight_version": version}}
 
 
 def scored_tokens(part: Reply, side: str, top: int) -> Iterator[ScoredToken]:
