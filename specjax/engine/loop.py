@@ -23,7 +23,9 @@ class EngineLoop:
         self.runner = runner
         plan = plan or runner.plan
         self.plan = plan
-        self.ranks = Ranks(plan.pool, plan.ranks, prefix_caching=plan.caching, chunk=plan.chunk)
+        self.ranks = Ranks(
+            plan.pool, plan.ranks, prefix_caching=plan.caching, chunk=plan.chunk, turn_margin=plan.turn_margin
+        )
         self.tuner = Tuner(runner.costs, plan.ranks, runner.token_seconds)
         self.meter = Meter(self.ranks, max(program.shape.steps for program in plan.decodes))
         self._scheduler = StepScheduler(plan, self.ranks)
@@ -67,6 +69,8 @@ class EngineLoop:
         self._admit()
         schedule = self._scheduler.schedule(self.tuner)
         self._is_idle = not self._in_flight and not schedule.round and not schedule.chunk
+        if self.plan.turn_margin:
+            self.runner.copy_pages(self.ranks.take_page_copies())
         launched = self._launch(schedule)
         self._take_in_last_step()
         self._in_flight = launched

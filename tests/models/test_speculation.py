@@ -145,6 +145,40 @@ def test_a_recurrent_draft_reads_each_token_once(name, mask, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    "name, method, mesh",
+    [
+        ("qwen3.5", "NEXTN", {}),
+        exhaustive("nemotron-3", "STANDALONE", {}),
+        exhaustive("qwen3.5", "NGRAM", {"tp_size": 2, "dp_size": 2}),
+    ],
+)
+def test_a_second_turn_reads_again_at_most_64_tokens_of_the_first(name, method, mesh, tmp_path):
+    """Whether it repeats the reply or spells it anew, it gives the logprobs and the drafts of a cold start."""
+    folder = with_tokenizer(save_model(tmp_path, **FAMILIES[name]))
+    options = {"speculative_algorithm": method, "speculative_num_steps": 3, "speculative_eagle_topk": 1, **mesh}
+    if method == "NEXTN":
+        with_a_fitted_head(name, folder)
+    elif method == "STANDALONE":
+        options["speculative_draft_model_path"] = folder
+    sizes = {"max_running_requests": 1, "chunked_prefill_size": 32, "max_total_tokens": 8 * 1024}
+    prompt = np.random.default_rng(0).integers(VOCAB, size=110).tolist()
+    with Engine(folder, dtype="float32", **sizes, **options) as engine:
+        reply = engine.generate(prompt, GREEDY | {"max_new_tokens": 70})["output_ids"]
+        for turn, cached in ((prompt + reply + PROMPT, 179), (prompt[:-5] + PROMPT, 78)):
+            params = GREEDY | {"return_logprob": True}
+            hit = engine.generate(turn, params)
+            cold = engine.generate(turn, params | {"cache_salt": f"another {cached}"})
+            assert hit["output_ids"] == cold["output_ids"]
+            hit, cold = hit["meta_info"], cold["meta_info"]
+            assert (hit["cached_tokens"], cold["cached_tokens"]) == (cached, 0)
+            assert hit["spec_correct_drafts_histogram"] == cold["spec_correct_drafts_histogram"]
+            assert method == "NGRAM" or hit["spec_num_correct_drafts"] > 0
+            logprobs = ([entry[0] for entry in meta["output_token_logprobs"]] for meta in (hit, cold))
+            np.testing.assert_allclose(*logprobs, atol=1e-4)
+
+
+@pytest.mark.slow
 def test_a_recurrent_state_survives_tiles_hits_and_preemption(tmp_path):
     """A prompt that begins the reference text must go on as transformers did. Pages end inside tiles."""
     folder, text = (

@@ -53,6 +53,7 @@ class Device:
         self.token_seconds = 0.0
         self.begun = None
         self.pages = np.full((plan.ranks, plan.pool.pages, plan.pool.page_size), -1)
+        self.newest = np.full(self.pages.shape[:2], -1)  # the position after which each page holds a recurrent state
         self.slid, self.windows = np.full((plan.ranks, plan.pool.window_pages, plan.pool.page_size), -1), {}
         self.roots, self.tables, self.luck, self.read = {}, {}, random.Random(0), 0
 
@@ -65,6 +66,9 @@ class Device:
         index, offset = divmod(position, self.plan.pool.page_size)
         assert index >= len(seq.cached_pages), "a cached page must not be written"
         page = self.pages[seq.rank, self.table(seq)[index]]
+        if self.plan.turn_margin:
+            assert not position or self.newest[seq.rank, self.table(seq)[(position - 1) // len(page)]] == position - 1
+            self.newest[seq.rank, self.table(seq)[index]] = position
         page[slice(None) if token == NAN else offset] = token
         if seq.window:
             self.slide(seq, position, token)
@@ -89,9 +93,16 @@ class Device:
         return token
 
     def store_history(self, sequences):
-        assert all(
-            self.text(seq, seq.num_computed_tokens) == seq.tokens[: seq.num_computed_tokens] for seq in sequences
-        )
+        size = self.plan.pool.page_size
+        for seq in sequences:  # an unfinished page has not been copied yet
+            whole = seq.num_computed_tokens // size * size
+            assert self.text(seq, whole) == seq.tokens[:whole]
+
+    def copy_pages(self, copies):
+        for rank, own in enumerate(copies):
+            for source, destination in own:
+                for array in (self.pages, self.newest):
+                    array[rank, destination] = array[rank, source]
 
     def prefill(self, chunk):
         size, tiles, scoring = chunk.rows, chunk.tiles, chunk.is_scoring
@@ -220,7 +231,7 @@ class HeldBack:
             future.set_result(function())
 
 
-def make_loop(page_size=4, steps=3, tokens=24, ranks=1, caching=True, window=0, spare=0, mixed=True):
+def make_loop(page_size=4, steps=3, tokens=24, ranks=1, caching=True, window=0, spare=0, mixed=True, turn_margin=0):
     """With a `window`, sliding layers get the fewest pages that can serve, and `spare` more."""
     pool, shape = CacheConfig(SLOTS, tokens, tokens // page_size, page_size, window=window), Shape.chain(steps)
     pool = dataclasses.replace(pool, window_pages=window and 1 + pool.window_span(max(7, 2 * steps + 3)) + spare)
@@ -241,6 +252,7 @@ def make_loop(page_size=4, steps=3, tokens=24, ranks=1, caching=True, window=0, 
         predicting=(dataclasses.replace(program, predicted=5),),
         mixed=tuple(passes) if mixed else (),
         cheap_padding=3,
+        turn_margin=turn_margin,
     )
     loop = EngineLoop(Device(plan))
     loop.runner.scheduled = loop.ranks.is_running

@@ -6,6 +6,7 @@ from typing import Any
 from specjax.engine.runner import programs, transfers
 from specjax.engine.runner.device import Job
 from specjax.engine.runner.encoder_cache import encoder_jobs
+from specjax.engine.runner.layout import Layout, ints
 from specjax.engine.runner.menu import MixedPass, Processing, Program
 from specjax.engine.runner.plan import Plan
 from specjax.step.state import Pair, State
@@ -23,6 +24,7 @@ Key = Program | MixedPass | Processing | Adapted | int | str
 SCORING = "scoring prefill"
 HISTORY = "history of prefix hits"
 HISTORY_ROWS = 16
+PAGE_COPY = "copy of a page"
 REPLIES = "finished replies"
 
 
@@ -132,6 +134,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
         add(masks_key(launch), masks, launch.rows)
     if plan.caching:
         add(HISTORY, programs.StoreHistory(sketch=sketch, inputs=(transfers.history_layout(plan.pool),)), HISTORY_ROWS)
+    if plan.page_axes:
+        add(PAGE_COPY, programs.CopyPage(sketch=sketch, inputs=(Layout(ints(2)),), axes=plan.page_axes), 1)
     if plan.reply_tokens:
         add(REPLIES, programs.StoreReply(sketch=sketch, inputs=(transfers.reply_layout(plan),)), 1)
     found.update(encoder_jobs(plan, sketch).items())

@@ -15,15 +15,18 @@ from specjax.engine.runner.kernel_report import describe_kernels
 from specjax.engine.runner.menu import MixedPass, Processing, Program
 from specjax.errors import ConfigError
 from specjax.layers.cache import CacheConfig
+from specjax.layers.recurrent import RecurrentConfig
 from specjax.loading import resolve_backend
 from specjax.models.vision.images import MAX_IMAGE_TOKENS, MAX_IMAGES
 from specjax.rounding import cdiv
 from specjax.sampling.metadata import Processor
 from specjax.step.held import StagedCacheConfig
+from specjax.step.pages import PageAxes, page_axes
 from specjax.step.state import Pair
 
 _SCORING_TILES = 8  # at most, in a prefill that returns logprobs: each token then takes a row of logits
 _GIVEN_TOKENS = 16  # at least, that the host can offer a request as drafts
+_TURN_MARGIN = 32  # more than a chat template adds to open a reply
 _MAX_SCRATCH = 1024  # keys that a draft may keep outside its cache while it grows a tree
 
 
@@ -45,6 +48,8 @@ class Plan:
     predicting: tuple[Program, ...] = ()  # those that also verify predictions, by ascending batch
     mixed: tuple[MixedPass, ...] = ()  # by ascending batch, nodes and tokens
     cheap_padding: int = 0  # empty rows of a mixed pass that cost less than a second pass
+    page_axes: PageAxes | None = None  # if pages are copied, to keep a recurrent state where turns end
+    turn_margin: int = 0  # then, the tokens before a prompt's end at which its state is kept
 
     @property
     def processor_names(self) -> list[str]:
@@ -125,6 +130,9 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
         fitted = dataclasses.replace(settings, context_length=pool.pages * page_size, fit_context_length=False)
         return make_plan(fitted, pair, chip, free)
     stateless = not jax.tree.leaves(jax.eval_shape(lambda drafter: drafter.init(pool), pair.drafter))
+    caching = not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages)
+    has_long_pages = pair.target.config.parts(RecurrentConfig) and page_size > 2 * _TURN_MARGIN
+    axes = page_axes(pair, pool) if caching and has_long_pages and not pool.window_pages else None
     return Plan(
         pool=pool,
         chunk=chunk,
@@ -134,7 +142,9 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
         rejection=rejection,
         kernels=describe_kernels(settings.kernels, pair, pool, reason),
         ranks=settings.dp_size,
-        caching=not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages),
+        caching=caching,
+        page_axes=axes,
+        turn_margin=_TURN_MARGIN if axes else 0,
         processing=processing,
         scoring_tiles=min(prefills[-1], _SCORING_TILES) if processing else 0,
         encoders=encoders,

@@ -15,6 +15,7 @@ from specjax.engine.runner.transfers import DraftedTrees, HistoryPieces, RoundIn
 from specjax.sampling.logprobs import Logprobs
 from specjax.sampling.metadata import Processor
 from specjax.step import stages
+from specjax.step.pages import PageAxes, copy_page
 from specjax.step.prefill import prefill_chunk
 from specjax.step.state import Batch, Chunk, Pair, Round, State
 from specjax.step.steps import draft
@@ -166,6 +167,15 @@ class StoreHistory(Step):
         slots = jnp.where(pieces.slots < 0, len(state.history), pieces.slots)
         positions = pieces.starts[:, None] + jnp.arange(pieces.tokens.shape[1])
         return state._replace(history=state.history.at[slots[:, None], positions].set(pieces.tokens, mode="drop")), None
+
+
+@dataclass(frozen=True, kw_only=True)
+class CopyPage(Step):
+    axes: PageAxes
+
+    def run(self, pair: Pair, state: State, pages: Int[Array, "1 2"]) -> tuple[State, None]:
+        source, destination = pages[0]
+        return copy_page(state, self.axes, source=source, destination=destination), None
 
 
 @dataclass(frozen=True, kw_only=True)

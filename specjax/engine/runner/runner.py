@@ -1,5 +1,6 @@
 """Where host and device meet: it fills the programs' input buffers from sequences, and launches the programs."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Self
@@ -15,6 +16,7 @@ from specjax.engine.runner.encoder_cache import EncoderCache
 from specjax.engine.runner.jobs import (
     HISTORY,
     HISTORY_ROWS,
+    PAGE_COPY,
     SCORING,
     Adapted,
     Key,
@@ -36,6 +38,7 @@ from specjax.engine.runner.slots import SlotTable
 from specjax.engine.runner.transfers import DraftedTrees, FutureOutput, StepOutput
 from specjax.engine.scheduler.schedule import ScheduledChunk, ScheduledRound
 from specjax.engine.scheduler.sequence import Sequence
+from specjax.engine.scheduler.turn_ends import PageCopy
 from specjax.step.state import Pair
 
 _MOST_TIMINGS = 5  # of one program
@@ -153,6 +156,11 @@ class Runner:
                     pieces.starts[row] = start
                     pieces.tokens[row, : len(tokens)] = tokens
             self.device.launch(HISTORY, buffer)
+
+    def copy_pages(self, copies: list[list[PageCopy]]) -> None:
+        """Makes each rank's copies, in order."""
+        for turn in itertools.zip_longest(*copies, fillvalue=PageCopy(0, 0)):
+            self.device.launch(PAGE_COPY, np.array(turn, np.int32))
 
     def _key_for(self, key: Key, scheduled: ScheduledRound | None = None, chunk: ScheduledChunk | None = None) -> Key:
         """The program itself, unless one of these requests has an adapter."""

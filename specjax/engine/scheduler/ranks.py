@@ -5,6 +5,7 @@ from collections import Counter
 from specjax.engine.request import Request
 from specjax.engine.scheduler.scheduler import Scheduler
 from specjax.engine.scheduler.sequence import Sequence, Tile
+from specjax.engine.scheduler.turn_ends import PageCopy
 from specjax.layers.cache import CacheConfig
 
 _WORTH_OF_A_HIT = 4  # a prompt that is cached whole is worth so many more neighbours
@@ -13,8 +14,11 @@ _WORTH_OF_A_HIT = 4  # a prompt that is cached whole is worth so many more neigh
 class Ranks:
     """The schedulers as one. A request stays with the rank that it is first given to."""
 
-    def __init__(self, pool: CacheConfig, count: int, *, prefix_caching: bool, chunk: int) -> None:
-        self.schedulers = [Scheduler(pool, rank, prefix_caching=prefix_caching, chunk=chunk) for rank in range(count)]
+    def __init__(self, pool: CacheConfig, count: int, *, prefix_caching: bool, chunk: int, turn_margin: int) -> None:
+        self.schedulers = [
+            Scheduler(pool, rank, prefix_caching=prefix_caching, chunk=chunk, turn_margin=turn_margin)
+            for rank in range(count)
+        ]
 
     @property
     def num_running(self) -> int:
@@ -46,6 +50,13 @@ class Ranks:
 
     def admit(self, worth_waiting: int) -> list[Sequence]:
         return [seq for scheduler in self.schedulers for seq in scheduler.admit(worth_waiting)]
+
+    def take_page_copies(self) -> list[list[PageCopy]]:
+        """Each rank's, which must be made in order before the step that has just been scheduled."""
+        copies = [scheduler.turn_ends.copies for scheduler in self.schedulers]
+        for scheduler in self.schedulers:
+            scheduler.turn_ends.copies = []
+        return copies
 
     def next_prefill_is_scoring(self) -> bool:
         """Whether a request that wants its prompt's logprobs is next in line for prefill."""

@@ -5,6 +5,7 @@ from collections.abc import Hashable
 from specjax.engine.request import Request
 from specjax.engine.scheduler.prefix_cache import CachedPage, PrefixCache
 from specjax.engine.scheduler.sequence import Sequence, Tile
+from specjax.engine.scheduler.turn_ends import TurnEnds
 from specjax.engine.scheduler.waiting import WaitingQueue
 from specjax.engine.scheduler.windows import WindowPool
 from specjax.layers.cache import CacheConfig
@@ -17,13 +18,14 @@ class Scheduler:
     The device runs steps in order, so a page or slot may be handed on while a step that uses it is in flight.
     """
 
-    def __init__(self, pool: CacheConfig, rank: int, prefix_caching: bool, chunk: int) -> None:
+    def __init__(self, pool: CacheConfig, rank: int, prefix_caching: bool, chunk: int, turn_margin: int = 0) -> None:
         self.pool = pool
         self.rank = rank
         self.waiting = WaitingQueue()
         self.running: dict[Request, Sequence] = {}  # oldest first
         self.free_pages = list(reversed(range(pool.pages)))
         self.cache = PrefixCache(pool.page_size)
+        self.turn_ends = TurnEnds(self.cache, turn_margin)
         self.windows = WindowPool(pool)
         self.preemptions = 0
         self._prefix_caching = prefix_caching
@@ -37,7 +39,9 @@ class Scheduler:
     def num_cached_tokens(self, request: Request) -> int:
         """How many of the request's tokens would not need prefill here."""
         matched = self.cache.match(request.prompt, request.max_cached_tokens, request.params.cache_scope)
-        return len(self._usable(matched)) * self.pool.page_size
+        hit = self._usable(matched)
+        end = self.cache.match_unfinished(hit, request.prompt, request.max_cached_tokens, request.params.cache_scope)
+        return len(hit) * self.pool.page_size + (len(end.tokens) if end else 0)
 
     def add(self, request: Request) -> None:
         self.waiting.add(request)
@@ -94,6 +98,8 @@ class Scheduler:
         for seq in self.prefilling():
             if seq.needs_prompt_logprobs and not scoring:
                 break
+            if seq.pause_at == seq.num_computed_tokens:
+                self._end_pause(seq)
             end = seq.num_computed_tokens + seq.num_unread_tokens
             room = min(tokens_left, (max_tiles - len(tiles)) * tile_size)
             if seq.window and room and self.is_running(seq):
@@ -101,11 +107,13 @@ class Scheduler:
                 self._grow_window(seq, cdiv(min(seq.num_computed_tokens + room, end), self.pool.page_size))
             while self.is_running(seq) and not seq.is_prefilled and tokens_left and len(tiles) < max_tiles:
                 start = seq.num_computed_tokens
-                stop = min(start + min(tile_size, tokens_left), end)
+                stop = min(start + min(tile_size, tokens_left), seq.pause_at or end)
                 seq.num_computed_tokens = stop
                 seq.is_prefilled = stop == end
                 tiles.append(Tile(seq, start, tokens=seq.tokens[start:stop], final=seq.is_prefilled))
                 tokens_left -= stop - start
+                if stop == seq.pause_at:
+                    break
         # A more urgent sequence may have taken the pages of one before it.
         return [tile for tile in tiles if self.is_running(tile.seq)]
 
@@ -157,6 +165,12 @@ class Scheduler:
                 seq.num_described_pages = min(seq.num_described_pages, index)
             if seq.window:
                 cached.window = self.windows.newer(cached.window, seq.window.pages[index])
+        self.turn_ends.publish(seq, scope)
+
+    def _end_pause(self, seq: Sequence) -> None:
+        seq.pause_at = None
+        if self._num_available_pages:
+            self.turn_ends.copy_at_pause(seq, *self._allocate(1))
 
     def _try_to_start(self, request: Request, worth_waiting: int) -> Sequence | None:
         giving_way = None if self._free_slots else self.waiting.giving_way_to(request, self.running)
@@ -178,6 +192,9 @@ class Scheduler:
             self.preempt(giving_way)
             return self._try_to_start(request, worth_waiting)  # as the cache has changed
         self.cache.hold(hit)
+        turn_end = self.cache.match_unfinished(hit, tokens, request.max_cached_tokens, scope)
+        if turn_end:  # it may be evicted for this very request, but is copied before anything is written to it
+            self.cache.idle.move_to_end(turn_end)
         seq = Sequence(
             request=request,
             slot=self._free_slots.pop(),
@@ -188,6 +205,7 @@ class Scheduler:
             cached_pages=hit,
             needs_prompt_logprobs=request.first_unscored is not None,
         )
+        self.turn_ends.resume(seq, turn_end)
         if self.pool.window_pages:
             forks = (len(matched), len(request.prompt) // page_size)
             seq.window = self.windows.open([cached.window for cached in hit], forks)

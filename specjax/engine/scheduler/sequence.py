@@ -43,6 +43,8 @@ class Sequence:
     cached_pages: list[CachedPage]  # its first pages, which are in the prefix cache
     needs_prompt_logprobs: bool
     window: Window | None = None  # its pages of sliding layers, if those have a pool
+    pause_at: int | None = None  # a position at which its prefill is still to end a step, for `TurnEnds`
+    prompt_end: CachedPage | None = None  # the copy made there, until it is published
     num_described_pages: int = 0  # how many of its pages the runner knows
     is_prefilled: bool = False  # its last tile has been launched
     has_output: bool = False  # a token has come back, so its pages hold no NaN

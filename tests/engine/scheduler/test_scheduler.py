@@ -41,10 +41,15 @@ class Serving(RuleBasedStateMachine):
         caching=st.sampled_from([True, True, True, False]),
         window=st.sampled_from([0, 0, 0, 1, 4, 6]),
         spare=st.sampled_from([0, 3, 12]),
+        turn_margin=st.sampled_from([0, 2]),
     )
-    def start(self, page_size, steps, ranks, caching, window, spare):
+    def start(self, page_size, steps, ranks, caching, window, spare, turn_margin):
         # With windows, it is more often their pages that run out.
-        self.loop, self.streamed = make_loop(page_size, steps, 48 if window else 24, ranks, caching, window, spare), {}
+        tokens = 48 if window else 24
+        turn_margin = turn_margin if caching and not window else 0
+        page_size = 12 if turn_margin and page_size < 8 else page_size
+        self.loop = make_loop(page_size, steps, tokens, ranks, caching, window, spare, turn_margin=turn_margin)
+        self.streamed = {}
         self.patch = pytest.MonkeyPatch()
         self.grammar_work = HeldBack(self.patch)
 
