@@ -9,3 +9,5 @@ rows:
   - {name: hybrid-plain, shape: qwen3.5-9b}
   - {name: hybrid-chain, shape: qwen3.5-9b, drafter: nextn, steps: 3}
   - {name: hybrid-prefill-2k, shape: qwen3.5-9b, prefill: true, context: 2048}
+  - {name: gemma-plain, shape: gemma-4-31b}
+  - {name: gemma-assistant, shape: gemma-4-31b, drafter: assistant, steps: 4}

@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import jax
@@ -11,7 +11,11 @@ import numpy as np
 
 from kernels_pallas import mesh
 from kernels_pallas.quantised import Quantised
+from specjax.drafters.assistant import Assistant
 from specjax.drafters.block import BlockDrafter
+from specjax.drafters.dflash2 import DFlash2
+from specjax.drafters.domino import Domino
+from specjax.layers.decoder_layer import DecoderLayer
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.standalone import Standalone
 from specjax.drafters.tree import Shape
@@ -91,18 +95,26 @@ def _one_row(module: Any) -> Work:
 
 
 def _attention(stack: Stack, cached: float, pairs: float, context: float) -> Work:
-    """Reading `cached` tokens' K/V once, for `pairs` of a query and a key. An indexer keeps few of a long `context`."""
-    read = flops = 0.0
-    for layer in stack.layers:
-        if isinstance(layer.mixer, CachedAttention):
-            kept = min(layer.mixer.config.topk / context, 1) if isinstance(layer.mixer, SparseMLA) else 1
-            read += kept * math.prod(layer.mixer.kv_shape) * (1 if layer.mixer.fp8_cache else stack.dtype.itemsize)
-            flops += kept * 4 * layer.mixer.config.num_heads * layer.mixer.kv_shape.head_dim
+    """Reading `cached` tokens' K/V once, for `pairs` of a query and a key."""
+    read, flops = _keys_and_values(stack.layers, context)
     for indexer in stack.indexers.values():
-        read += indexer.config.head_dim * stack.dtype.itemsize
-        flops += 2 * indexer.config.num_heads * indexer.config.head_dim
-    devices = stack.shards * mesh.size(mesh.CP)
-    return Work(cached * read / devices, pairs * flops / devices)
+        read += indexer.config.head_dim * stack.dtype.itemsize / stack.shards
+        flops += 2 * indexer.config.num_heads * indexer.config.head_dim / stack.shards
+    stripes = mesh.size(mesh.CP)
+    return Work(cached * read / stripes, pairs * flops / stripes)
+
+
+def _keys_and_values(layers: Iterable[DecoderLayer], context: float) -> Work:
+    """For one query and one key, on average: a window or an indexer keeps few of a long `context`."""
+    read = flops = 0.0
+    for layer in layers:
+        mixer = layer.mixer
+        if isinstance(mixer, CachedAttention):
+            seen = mixer.config.topk if isinstance(mixer, SparseMLA) else mixer.config.window or context
+            share = min(seen / context, 1) / layer.shards
+            read += share * math.prod(mixer.kv_shape) * (1 if mixer.fp8_cache else mixer.out.weight.dtype.itemsize)
+            flops += share * 4 * mixer.config.num_heads * mixer.kv_shape.head_dim
+    return Work(read, flops)
 
 
 def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str, Work]:
@@ -117,6 +129,8 @@ def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str
     if recurrent:  # read, and written once, in float32
         values = sum(math.prod(layer.matrix_shape) for layer in recurrent) / target.stack.shards
         parts["recurrent state"] = Work(8 * batch * values, 6 * nodes * values)
+    if isinstance(drafter, Assistant):
+        return parts | _assistant_work(drafter, shape, batch, context)
     if isinstance(drafter, Eagle | Standalone):
         rows = batch * (1 + (shape.steps - 1) * shape.topk)
         passes = 1 if drafter.name in ("PEAGLE", "PARD") else shape.steps
@@ -124,14 +138,45 @@ def round_work(pair: Pair, shape: Shape, batch: int, context: float) -> dict[str
     elif isinstance(drafter, BlockDrafter):
         rows = batch * drafter.layout.slots
         parts["draft"] = _weights([drafter.stack, drafter.head.linear], rows)
-        if drafter.markov is not None:
-            parts["Markov head"] = _weights(drafter.markov.out, batch * shape.steps, passes=shape.steps)
+        parts |= _block_extras(drafter, shape, batch)
     else:
         return parts
     if not isinstance(drafter, Standalone) and drafter.fc is not None:
         parts["feature projection"] = _weights(drafter.fc, batch)
     parts["draft KV"] = _attention(drafter.stack, batch * context, rows * context, context)
     return parts
+
+
+def _block_extras(drafter: BlockDrafter, shape: Shape, batch: int) -> dict[str, Work]:
+    """What a method adds to DFlash. Of a table it reads only a few rows, which are left out."""
+    drafts = batch * shape.steps
+    if isinstance(drafter, DFlash2):
+        return {
+            "convolutions": _weights(drafter.convolutions, batch * drafter.layout.slots),
+            "selector": _weights(drafter.selector.project, drafts),
+        }
+    if isinstance(drafter, Domino):
+        return {"Domino head": _weights([drafter.gru, drafter.narrow, drafter.out], drafts, passes=shape.steps)}
+    if drafter.markov is not None:
+        return {"Markov head": _weights(drafter.markov.out, drafts, passes=shape.steps)}
+    return {}
+
+
+def _assistant_work(drafter: Assistant, shape: Shape, batch: int, context: float) -> dict[str, Work]:
+    """Each step reads the target's cache again. With clusters, it needs only the chosen ones' rows of the head."""
+    rows = batch * (1 + (shape.steps - 1) * shape.topk)
+    head = _weights(drafter.head, rows, shape.steps)
+    own = [drafter.narrow, drafter.layers, drafter.widen]
+    if drafter.clusters is not None:
+        own.append(drafter.clusters.centroids)
+        head = Work(*(part * drafter.clusters.kept / drafter.clusters.centroids.outputs for part in head))
+    read, flops = _keys_and_values(drafter.layers, context)
+    stripe = context / mesh.size(mesh.CP)
+    return {
+        "draft": _weights(own, rows, shape.steps),
+        "draft head": head,
+        "draft KV": Work(shape.steps * batch * stripe * read, rows * stripe * flops),
+    }
 
 
 def prefill_work(pair: Pair, tokens: int) -> dict[str, Work]:

@@ -52,7 +52,10 @@ TARGETS["gpt-oss-120b"] |= {
     "rope_scaling": {"rope_type": "yarn", "factor": 32.0, "original_max_position_embeddings": 4096, "truncate": False},
     "quantization_config": {"quant_method": "mxfp4"},
 }
-DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark", "nextn")
+TARGETS["gemma-4-31b"] = dict(zip(_KEYS, ("gemma4", 262144, 5376, 21504, 60, 32, 16, 256, 262144), strict=True))
+TARGETS["gemma-4-31b"] |= {"num_global_key_value_heads": 4, "attention_k_eq_v": True, "sliding_window": 1024}
+TARGETS["gemma-4-31b"] |= {"hidden_size_per_layer_input": 0, "final_logit_softcapping": 30.0}
+DRAFTERS = ("none", "ngram", "eagle3", "dflash", "dspark", "nextn", "assistant")
 STORED_AS: dict[str, dict[str, Any]] = {  # formats that only a checkpoint brings
     "fp8-block": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "nvfp4": {"quant_method": "modelopt", "quant_algo": "NVFP4"},
@@ -104,6 +107,8 @@ def with_random_adapter(target: Decoder, rank: int) -> Decoder:
 
 
 def draft_config(method: str, shape: str) -> dict[str, Any]:
+    if method == "assistant":
+        return _assistant_config(shape)
     base = {key: TARGETS[shape][key] for key in _KEYS}
     vocab = base["vocab_size"]
     layers = base["num_hidden_layers"]
@@ -130,3 +135,15 @@ def draft_config(method: str, shape: str) -> dict[str, Any]:
         },
     }
     return base | {"model_type": "llama" if base["model_type"] == "llama" else "qwen3"} | options[method]
+
+
+def _assistant_config(shape: str) -> dict[str, Any]:
+    target = TARGETS[shape]
+    if target["model_type"] != "gemma4":
+        raise ConfigError(f"the drafter cannot be assistant, as {shape} is not a Gemma 4")
+    own = {"hidden_size": 1024, "intermediate_size": 8192, "num_hidden_layers": 4, "final_logit_softcapping": None}
+    return {
+        "model_type": "gemma4_assistant",
+        "backbone_hidden_size": target["hidden_size"],
+        "text_config": target | own,
+    }
