@@ -99,6 +99,21 @@ def sync_block() -> None:
     _emit("bar.sync 0;")
 
 
+def sync_threads(barrier: int, count: int | Int[Array, ""]) -> None:
+    """`sync_block` among the `count` threads that call it or `arrive`, on one of the block's 16 hardware barriers."""
+
+    @plgpu.inline_mgpu(arg_types=(_SCALAR,))
+    def wait(_: Any, threads: mgpu.FragmentedArray) -> None:
+        utils.inline_ptx(f"bar.sync {barrier}, $0;", threads.registers.item(), convergent=True)
+
+    wait(jnp.int32(count))
+
+
+def arrive(barrier: int, count: int) -> None:
+    """Counts as `sync_threads` for those that wait, and goes on."""
+    _emit(f"bar.arrive {barrier}, {count};")
+
+
 def sync_cluster() -> None:
     """Waits for all threads of the cluster, and sees their writes to shared memory."""
     _emit("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;")

@@ -36,15 +36,21 @@ def first_read(weight: Matrix | None, total: int) -> Pieces | None:
 def start(pieces: Pieces, *, tiles: int, splits: int) -> None:
     """Every block of a grid of tiles and splits must call. Each thread asks for at most one run of bytes."""
     blocks = tiles * splits
-    stride = pieces.array.size * pieces.array.dtype.itemsize // pieces.count // _LINE * _LINE
     runs = pl.cdiv(4 * blocks, pieces.count)  # of a piece
-    size = min(stride, pieces.total // pieces.count) // runs // _LINE * _LINE
-    if not size:
-        return
     run = lanes.thread_index() * blocks + lax.axis_index("tile") * splits + lax.axis_index("split")
+    pl.when(run < runs * pieces.count)(lambda: _ask(pieces, lax.div(run, runs), lax.rem(run, runs), runs=runs))
 
-    @pl.when(run < runs * pieces.count)
-    def _ask() -> None:
+
+def start_piece(pieces: Pieces, piece: jax.Array, *, splits: int) -> None:
+    """As `start`, for one piece, by the blocks of one tile."""
+    runs = 4 * splits
+    run = lanes.thread_index() * splits + lax.axis_index("split")
+    pl.when(run < runs)(lambda: _ask(pieces, piece, run, runs=runs))
+
+
+def _ask(pieces: Pieces, piece: jax.Array, run: jax.Array, *, runs: int) -> None:
+    stride = pieces.array.size * pieces.array.dtype.itemsize // pieces.count // _LINE * _LINE
+    size = min(stride, pieces.total // pieces.count) // runs // _LINE * _LINE
+    if size:
         text = f".reg .b64 at; mad.wide.s32 at, $1, {stride}, $0; mad.wide.s32 at, $2, {size}, at;"
-        text += f"cp.async.bulk.prefetch.L2.global [at], {size};"
-        lanes.ptx(text, pieces.array, lax.div(run, runs), lax.rem(run, runs))
+        lanes.ptx(text + f"cp.async.bulk.prefetch.L2.global [at], {size};", pieces.array, piece, run)

@@ -43,13 +43,14 @@ def through_experts(
     activate: Callable[..., Array],
     backend: Backend,
     differentiable: bool = False,
+    ahead: Matrix | None = None,
 ) -> Float[Array, "T K hidden"]:
     """An expert is two products. The first gives a gate and then as many values, which `activate` joins.
     If it has only as many outputs as the second has inputs, there is no gate, and `activate` takes the values alone.
 
     A token's choices in [0, E) are distinct. One outside is another device's, and gives zeros.
     Each of the two weights is an array [E, inputs, outputs], or a `Quantised` stack of E matrices.
-    With `differentiable`, XLA runs it on any backend, in a form that has a gradient.
+    With `differentiable`, XLA runs it on any backend, in a form that has a gradient. `ahead` is as in `linear`.
     """
     if differentiable:
         return reference.through_experts(x, choices, weights, biases, activate, ragged=False, every_tile=True)
@@ -60,8 +61,10 @@ def through_experts(
         return reference.through_experts(*operands, ragged=False)
     if chosen == "portable":
         return implementation("experts", "portable").through_experts(*operands)
+    if chosen == "gpu" and packed:
+        return implementation("experts", "gpu_packed").through_experts(*operands)
     if chosen == "gpu":
-        return implementation("experts", "gpu_packed" if packed else "gpu").through_experts(*operands)
+        return implementation("experts", "gpu").through_experts(*operands, ahead=ahead)
     if packed:
         return implementation("experts", "tpu_packed").through_experts(*operands, interpret=chosen == "tpu_interpret")
     return reference.through_experts(*operands, ragged=True)

@@ -1,7 +1,7 @@
-"""The grouped products on Hopper GPUs, in Mosaic GPU.
+"""The grouped products on Hopper GPUs, in Mosaic GPU. `gpu_sorted.py` takes over beyond 64 tokens.
 
-A block has a tile of up to 64 rows that share an expert, and streams some columns of that expert past them.
-Up to 64 tokens need no sorting: each chosen expert multiplies them all, and keeps the rows that chose it.
+So few need no sorting: each chosen expert multiplies them all, and keeps the rows that chose it. A block streams some
+columns of one expert past them, and reads from the choices themselves which expert that is.
 """
 
 import functools
@@ -13,11 +13,18 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import gpu_lanes as lanes
-from kernels_pallas.experts.tiles import most_tiles, sort_into_tiles, whole_tiles
-from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref
+from kernels_pallas import gpu_prefetch
+from kernels_pallas.experts import gpu_sorted
+from kernels_pallas.experts.gpu_columns import Columns
+from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, WARP, Ref
+from kernels_pallas.quantised import Matrix
+
+# To prefetch: of the chosen experts' second weights by the first product, and of the next weight by the second.
+_DOWN_BYTES = 3 << 20
+_AHEAD_BYTES = 6 << 20
 
 
 @dataclass(frozen=True)
@@ -26,55 +33,75 @@ class Tuning:
     stages: int  # steps in shared memory or on their way there
 
 
-def tuning_for(tokens: int) -> Tuning:
-    """Few tokens want many small blocks, to draw all of the bandwidth. Many want to read each row less often."""
-    if tokens <= TILE_ROWS:
-        return Tuning(columns=128, stages=4)
-    return Tuning(columns=256, stages=2)
+def tuning_for(tiles: int) -> Tuning:
+    """Many small blocks, to draw all of the bandwidth."""
+    return Tuning(columns=128, stages=4)
 
 
 def suits(down: Float[Array, "E inner hidden"]) -> bool:
     return down.dtype in (jnp.bfloat16, jnp.float16) and down.shape[1] % SPAN == down.shape[2] % SPAN == 0
 
 
+def _owner(choices: Ref, tile: Int[Array, ""], experts: int) -> tuple[Int[Array, ""], Bool[Array, ""]]:
+    """A tile's expert, and whether the tile is used.
+
+    There is one for each expert or, if they are fewer, for each choice. Then an expert's is that of its first choice.
+    """
+    count = choices.shape[0]
+    owner = choices[tile] if count < experts else tile
+    first = jnp.int32(count)
+    for start in range(0, count, WARP):
+        number = jnp.minimum(start + lanes.lane_index(), count - 1)
+        first = jnp.where(choices[number] == owner, jnp.minimum(first, number), first)
+    first = lanes.warp_reduce(first, "min")
+    return owner, (first == tile) & (owner >= 0) & (owner < experts) if count < experts else first < count
+
+
+def _places(choices: Ref, owner: Int[Array, ""], tokens: int) -> Int[Array, "64"]:
+    """For each token, the number of its choice of this expert, or -1."""
+    per_token = choices.shape[0] // tokens
+    first = jnp.minimum(lanes.row_numbers(), tokens - 1) * per_token
+    place = lanes.per_row(-1, jnp.int32)
+    for k in range(per_token):
+        place = jnp.where(lanes.gather(choices, first + k) == owner, first + k, place)
+    return place
+
+
 def _product(
-    x: Float[Array, "tiles_or_1 R inputs"],
+    x: Float[Array, "tiles_or_1 T inputs"],
     weight: Float[Array, "E inputs columns"],
     *,
     bias: Float[Array, "E columns"] | None,
-    owners: Int[Array, "tiles"],
-    places: Int[Array, "tiles R"],
-    outputs: int,
+    choices: Int[Array, "T K"],
     activate: Callable[..., Array] | None,
-    tuning: Tuning,
+    ahead: gpu_prefetch.Pieces | None,
     panels: int = 1,
-) -> Float[Array, "outputs width"]:
-    """Stores each row's result in the output row that `places` names, unless that or the tile's owner is -1.
+) -> Float[Array, "rows width"]:
+    """The first product, which `activate`s, leaves its results in their tiles. The second has a row for each choice.
 
-    `panels` is 2 where a gate and the values are side by side in the weight.
+    The first is given the second's weight as `ahead`, with a piece for each expert.
     """
-    x_tiles, rows, inputs = x.shape
+    x_tiles, tokens, inputs = x.shape
+    experts = len(weight)
+    tiles = min(choices.size, experts)
+    tuning = tuning_for(tiles)
+    outputs = tiles * tokens if activate else choices.size
+    columns = Columns.of(weight, panels=panels, most=tuning.columns, rows=outputs)
     x_stride = 1 if x_tiles > 1 else 0  # a single tile of x serves every expert
-    total = weight.shape[2] // panels
     steps = inputs // SPAN
     stages = tuning.stages
-    if outputs * total >= 2**31:
-        raise ValueError(f"{outputs} rows of {total} are too many for the experts' 32-bit offsets: pass fewer tokens")
-    width = max(size for size in range(SPAN, tuning.columns // panels + 1, SPAN) if total % size == 0)
+    biases = [] if bias is None else [bias]
+    arrays, structure = jax.tree.flatten((x, weight.reshape(-1, weight.shape[2]), choices.reshape(-1), biases, ahead))
 
-    def kernel(x: Ref, weight: Ref, owners: Ref, places: Ref, *rest: Ref) -> None:
-        *bias, out, (x_landing, x_ring), weight_ring, arrived = rest
+    def kernel(*args: Ref) -> None:
+        x, weight, choices, bias, ahead = jax.tree.unflatten(structure, args[: len(arrays)])
+        out, (x_landing, x_ring), weight_ring, arrived = args[len(arrays) :]
         tile = lax.axis_index("tile")
-        first = lax.axis_index("strip") * width
-        owner = owners[tile]
-        starts = [pl.multiple_of(first + panel * total, SPAN) for panel in range(panels)]
+        owner, is_used = _owner(choices, tile, experts)
 
         def fetch(step: Array) -> None:
             stage = lax.rem(step, stages)
-            depth = pl.multiple_of(owner * inputs + step * SPAN, SPAN)
-            for panel, start in enumerate(starts):
-                source = weight.at[pl.ds(depth, SPAN), pl.ds(start, width)]
-                plgpu.copy_gmem_to_smem(source, weight_ring.at[stage, panel], arrived.at[stage])
+            columns.fetch(weight, owner, step, weight_ring.at[stage], arrived.at[stage])
             # TMA fills the rows that x lacks with zeros. Their start is traced to get past Pallas's bounds check.
             source = x.at[tile * x_stride, pl.ds(0 * step, TILE_ROWS), pl.ds(step * SPAN, SPAN)]
             plgpu.copy_gmem_to_smem(source, x_landing.at[stage], arrived.at[stage])
@@ -95,35 +122,53 @@ def _product(
 
             return [into[...] for into in sums]
 
-        @pl.when(owner >= 0)
+        @pl.when(is_used)
         def _used() -> None:
             pl.loop(0, min(stages, steps))(fetch)
             row = lanes.row_numbers()
-            place = lanes.gather(places, tile * rows + jnp.minimum(row, rows - 1))
-            ys = pl.run_scoped(multiply, *[plgpu.ACC((TILE_ROWS, width), jnp.float32)] * panels)
-            if bias:
-                offsets = [lanes.per_row(owner * panels * total + start, jnp.int32) for start in starts]
-                ys = [y + lanes.gather_rows(bias[0], at, width) for y, at in zip(ys, offsets, strict=True)]
-            y = activate(*ys) if activate else ys[0]
-            destinations = place * total + first
-            lanes.scatter_rows(out, destinations, y.astype(out.dtype), live=(place >= 0) & (row < rows))
+            place = tile * tokens + row if activate else _places(choices, owner, tokens)
+            ys = pl.run_scoped(multiply, *columns.accumulators())
+            if ahead is not None and activate:
+                gpu_prefetch.start_piece(ahead, owner, splits=columns.splits)
+            elif ahead is not None:
+                gpu_prefetch.start(ahead, tiles=tiles, splits=columns.splits)
+            live = (place >= 0) & (row < tokens)
+            columns.store(out, ys, bias=bias, owner=owner, activate=activate, place=place, live=live)
 
-    operands = [x, weight.reshape(-1, weight.shape[2]), owners, places]
-    if bias is not None:
-        operands.append(bias)
     return lanes.kernel(
         kernel,
-        out_type=jax.ShapeDtypeStruct((outputs, total), x.dtype),
+        out_type=jax.ShapeDtypeStruct((outputs, columns.total), x.dtype),
         scratch_types=[
             lanes.operand_buffer((stages, TILE_ROWS, SPAN), x.dtype),
-            plgpu.SMEM((stages, panels, SPAN, width), x.dtype, transforms=lanes.WGMMA_OPERAND),
+            columns.ring(stages, x.dtype),
             plgpu.Barrier(num_arrivals=panels + 1, num_barriers=stages),
         ],
-        grid=(len(owners), total // width),
-        grid_names=("tile", "strip"),
+        grid=(tiles, columns.splits),
+        grid_names=("tile", "split"),
         approx_math=True,
         kernel_name="experts_up" if activate else "experts_down",
-    )(*operands)
+    )(*arrays)
+
+
+def _unsorted(
+    x: Float[Array, "T hidden"],
+    choices: Int[Array, "T K"],
+    weights: Sequence[Float[Array, "E inputs outputs"]],
+    biases: Sequence[Float[Array, "E outputs"]] | None,
+    activate: Callable[..., Array],
+    ahead: Matrix | None,
+) -> Float[Array, "TK hidden"]:
+    up, down = weights
+    up_bias, down_bias = biases or (None, None)
+    experts, inner, _ = down.shape
+    # With more tokens the blocks run in waves, and most would ask too early.
+    own = following = None
+    if len(x) == 1:
+        own = gpu_prefetch.Pieces(down, count=experts, total=_DOWN_BYTES * experts // choices.size)
+        following = gpu_prefetch.first_read(ahead, _AHEAD_BYTES)
+    product = functools.partial(_product, choices=choices)
+    rows = product(x[None], up, bias=up_bias, activate=activate, ahead=own, panels=up.shape[2] // inner)
+    return product(rows.reshape(-1, len(x), inner), down, bias=down_bias, activate=None, ahead=following)
 
 
 def through_experts(
@@ -132,26 +177,11 @@ def through_experts(
     weights: Sequence[Float[Array, "E inputs outputs"]],
     biases: Sequence[Float[Array, "E outputs"]] | None,
     activate: Callable[..., Array],
+    ahead: Matrix | None = None,
 ) -> Float[Array, "T K hidden"]:
-    up, down = weights
-    up_bias, down_bias = biases or (None, None)
-    experts = len(up)
     if len(x) <= TILE_ROWS:
-        rows = x[None]
-        owners, taken = whole_tiles(choices, experts)
+        out = _unsorted(x, choices, weights, biases, activate, ahead)
     else:
-        count = most_tiles(choices, experts, TILE_ROWS)
-        tiles = sort_into_tiles(choices, experts=experts, count=count, rows=TILE_ROWS)
-        owners = jnp.where(tiles.owners() < experts, tiles.owners(), -1)
-        taken = tiles.choices
-        rows = x.take(taken // choices.shape[1], 0, mode="clip")
-
-    # The first product leaves its results in their tiles. The second stores them in the order of the choices.
-    product = functools.partial(_product, owners=owners, tuning=tuning_for(len(x)))
-    in_place = jnp.arange(taken.size).reshape(taken.shape)
-    panels = up.shape[2] // down.shape[1]
-    inner = product(rows, up, bias=up_bias, places=in_place, outputs=taken.size, activate=activate, panels=panels)
-    inner = inner.reshape(*taken.shape, -1)
-    out = product(inner, down, bias=down_bias, places=taken, outputs=choices.size, activate=None)
-    is_local = (choices >= 0) & (choices < experts)
+        out = gpu_sorted.through_experts(x, choices, weights, biases, activate)
+    is_local = (choices >= 0) & (choices < len(weights[0]))
     return jnp.where(is_local[..., None], out.reshape(*choices.shape, -1), 0)

@@ -4,14 +4,15 @@ A tile is 64 rows, each one query head of one query, that share a key/value head
 holds the tile's queries and streams keys and values past them, 64 at a time: first the scratch
 keys, then the live pages. With few tiles, a cluster of blocks shares each context and merges its results. With many,
 clusters would cost more than they save, so only a few very long contexts get them, in a second launch.
-A latent is too wide for one block's registers, so several blocks score it, and each sums a part of it.
+A latent is too wide for one block's registers, so several blocks score it, and each sums a part of it. So
+is a head of 512. With many tiles of latents, `gpu_latent.py` has a block that scores them once.
 FP8 pages land in a ring of their own, and are widened into the one buffer that the products read.
 """
 
 import functools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import jax
@@ -27,12 +28,14 @@ from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas import gpu_widening as widening
 from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
 from kernels_pallas.rounding import cdiv
+from kernels_pallas.tree_attention import gpu_latent
 from kernels_pallas.tree_attention.gpu_outliers import outliers
 
 KEYS = 64  # taken at a time
 _OUTLIER_SPLITS = 8
+_FEWEST_LATENT_TILES = 64  # for `gpu_latent`. Fewer are better spread over more blocks
 _WORD = 32  # keys in one word of a mask
-_MAX_HEAD_DIM = {2: 256, 1: 576}  # by planes: the buffers of a larger head do not fit in shared memory
+_MAX_HEAD_DIM = {2: 512, 1: 576}  # by planes: the buffers of a larger head do not fit in shared memory
 _MAX_SUMS = 4  # spans of a result that a block's registers hold
 _LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
 
@@ -42,6 +45,7 @@ class Tuning:
     splits: int  # blocks that share one context: the size of a cluster, at most 16
     stages: int  # batches of keys in shared memory or on their way there
     outliers: int = 0  # the most requests that are left to a second launch
+    warpgroups: int = 1  # of a block; more only in `gpu_latent`
 
 
 def tuning_for(tiles: int, rows: int, wide: bool = False, fp8: bool = False) -> Tuning:
@@ -72,6 +76,8 @@ def unsupported(dtype: np.dtype, head_dim: int, page_size: int, planes: int, fp8
         return f"the dtype must be bfloat16 or float16, not {dtype.name}"
     if head_dim > _MAX_HEAD_DIM[planes]:
         return f"the head size must be at most {_MAX_HEAD_DIM[planes]}, not {head_dim}"
+    if fp8 and planes == 2 and head_dim > _MAX_SUMS * SPAN:
+        return f"the head size must be at most {_MAX_SUMS * SPAN} with FP8 pages, not {head_dim}"
     if page_size not in (16, 32) and page_size % KEYS:
         return f"the page size must be 16, 32 or a multiple of {KEYS}, not {page_size}"
     return None
@@ -315,6 +321,7 @@ def _attend_block(
     ring: Any,
     arrived: Ref,
     inbox: Ref = None,
+    handover: Any = None,
     sizes: _Sizes,
     tuning: Tuning,
     **fp8_buffers: Ref,
@@ -344,8 +351,32 @@ def _attend_block(
     query, offsets = locate(jnp.minimum(lanes.row_numbers(), live_rows - 1))
     kind = _FP8Context if fp8_buffers else _Context
     context = kind(refs, job, head=head, sizes=sizes, ring=ring, arrived=arrived, **fp8_buffers)
-    q = lanes.gather_rows(refs.q, offsets, head_dim)
     starts = lanes.gather(refs.starts, query)
+
+    def scratch_words_of(batch: Array) -> list[Array]:
+        word = query * refs.mask.shape[2] + jnp.minimum(batch, context.scratch_batches - 1) * (KEYS // _WORD)
+        return [lanes.gather(refs.mask, word + i) for i in range(KEYS // _WORD)]
+
+    def masked_scores(batch: Array, stage: Array) -> Array:
+        scratch_words = scratch_words_of(batch)
+        latents = context.receive(batch, stage).at[0]
+        context.clear_dead_values(batch, [latents.at[span] for span in range(own_spans)])
+        return context.mask(batch, _score(query_tile, latents), starts=starts, scratch_words=scratch_words)
+
+    if handover is not None:
+        gpu_latent.attend_block(
+            context,
+            gpu_latent.Rows(offsets, live=lanes.row_numbers() < live_rows),
+            q=refs.q,
+            outputs=outputs,
+            query_tile=query_tile,
+            handover=handover,
+            masked_scores=masked_scores,
+            log2_scale=sizes.log2_scale,
+        )
+        return
+
+    q = lanes.gather_rows(refs.q, offsets, head_dim)
     begin, end = (lax.div(context.batches * (split + i), tuning.splits) for i in range(2))
 
     @pl.loop(begin, jnp.minimum(begin + tuning.stages, end))
@@ -356,8 +387,7 @@ def _attend_block(
 
     def step(batch: Array, running: _Softmax) -> _Softmax:
         stage = lax.rem(batch - begin, tuning.stages)
-        word = query * refs.mask.shape[2] + jnp.minimum(batch, context.scratch_batches - 1) * (KEYS // _WORD)
-        scratch_words = [lanes.gather(refs.mask, word + i) for i in range(KEYS // _WORD)]
+        scratch_words = scratch_words_of(batch)
         operands = context.receive(batch, stage)
         if context.REFILLS_EARLY:
             pl.when(batch + tuning.stages < end)(lambda: context.fetch(batch + tuning.stages, stage))
@@ -436,12 +466,20 @@ def attend(
     # The fewest equal parts of a head such that one of them fits in a block's registers.
     parts = next(parts for parts in range(1, spans + 1) if spans % parts == 0 and spans // parts <= _MAX_SUMS)
     rows = queries * heads // kv_heads
-    tiles = pl.cdiv(rows, TILE_ROWS) * parts
-    tuning = tuning or tuning_for(requests * kv_heads * tiles, rows, wide=parts > 1, fp8=cache.dtype != q.dtype)
+    tiles = pl.cdiv(rows, TILE_ROWS)
+    fp8 = cache.dtype != q.dtype
+    wide_latent = parts > 1 and cache.shape[1] == 1 and not fp8
+    if tuning is None and wide_latent and rows > TILE_ROWS and requests * kv_heads * tiles >= _FEWEST_LATENT_TILES:
+        tuning = Tuning(splits=1, stages=gpu_latent.STAGES, warpgroups=gpu_latent.WARPGROUPS)
+        parts = 1
+    tiles *= parts
+    tuning = tuning or tuning_for(requests * kv_heads * tiles, rows, wide=parts > 1, fp8=fp8)
     sizes = _Sizes(pages=pages, page_size=page_size, parts=parts, log2_scale=scale / math.log(2))
     words = _pack(mask)
 
     def launch(chosen: Int[Array, "jobs"], tuning: Tuning, out_type: tuple = (), outputs: Sequence[Ref] = ()) -> Any:
+        if parts > 1 and cache.shape[1] == 2:  # shared memory holds one batch of such keys and values
+            tuning = replace(tuning, stages=1)
         inputs = _Inputs(
             q=q,
             k=k.reshape(requests, -1, width),
@@ -461,6 +499,8 @@ def attend(
             grid_names=("job", "head", "tile"),
             cluster=(tuning.splits,),
             cluster_names=("split",),
+            num_threads=tuning.warpgroups,
+            thread_name="warpgroup",
             approx_math=True,
             kernel_name="tree_attention",
         )(*inputs)
@@ -507,6 +547,8 @@ def _scratch(
             "arrived": plgpu.Barrier(num_arrivals=copies * SPAN // size, num_barriers=tuning.stages),
             "scratch_arrived": plgpu.Barrier(num_arrivals=copies),
         }
+    if tuning.warpgroups > 1:
+        scratch["handover"] = gpu_latent.Handover.scratch(q.dtype)
     if tuning.splits > 1:
         inbox_shape = RowExchange.inbox_shape(rows, head_dim // sizes.parts, tuning.splits)
         scratch["inbox"] = plgpu.SMEM(inbox_shape, jnp.float32)

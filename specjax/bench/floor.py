@@ -15,11 +15,11 @@ from specjax.drafters.assistant import Assistant
 from specjax.drafters.block import BlockDrafter
 from specjax.drafters.dflash2 import DFlash2
 from specjax.drafters.domino import Domino
-from specjax.layers.decoder_layer import DecoderLayer
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.standalone import Standalone
 from specjax.drafters.tree import Shape
 from specjax.layers.attention import CachedAttention
+from specjax.layers.decoder_layer import DecoderLayer
 from specjax.layers.moe import MoE
 from specjax.layers.recurrent import RecurrentConfig
 from specjax.layers.sparse_mla import SparseMLA

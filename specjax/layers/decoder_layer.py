@@ -15,6 +15,7 @@ from specjax.layers.batch import ForwardBatch
 from specjax.layers.cache import LayerState, Pending
 from specjax.layers.mixer import LayerOutput, MixerConfig
 from specjax.layers.mlp import MLP, FeedForwardConfig
+from specjax.layers.moe import MoE
 from specjax.layers.no_mixer import NoMixer
 from specjax.layers.norm import RMSNorm
 from specjax.layers.per_layer_input import PerLayerBranch, PerLayerInputConfig
@@ -88,8 +89,8 @@ class DecoderLayer(nnx.Module):
         """
         out_options: dict[str, Any] = {"sequence_parallel": batch.sequence_parallel(self.shards)}
         mlp_options = dict(out_options)
-        if isinstance(self.mlp, MLP):  # which experts come next is not known yet
-            out_options["ahead"] = self.mlp.gate_up.ahead
+        if isinstance(self.mlp, MLP | MoE):
+            out_options["ahead"] = self.mlp.ahead
             mlp_options["ahead"] = ahead
 
         if not isinstance(self.mixer, NoMixer):

@@ -6,15 +6,16 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.delta_rule import FROM_ABOVE, FROM_ZERO, Places, Tokens, through_tiles, uses_kernel
 from specjax.errors import ConfigError
 from specjax.layers import delta_rule
 from specjax.layers.batch import ForwardBatch
-from specjax.layers.delta_rule import Steps
+from specjax.layers.delta_rule import Memory, Steps
 from specjax.layers.linear import Linear, Projection
 from specjax.layers.norm import RMSNorm
-from specjax.layers.recurrent import Advanced, Projected, Recurrent, RecurrentConfig
+from specjax.layers.recurrent import Advanced, Projected, Recurrent, RecurrentConfig, Tiles
 from specjax.weights.sharding import Split
 from specjax.weights.source import Weights
 from specjax.weights.weight import Stored, Weight
@@ -94,15 +95,14 @@ class GatedDeltaNet(Recurrent):
         pending: Steps | None,
         continues: Bool[Array, "B"] | None,
     ) -> Advanced:
-        b, a = jnp.split(rates, 2, -1)
-        decay = -jnp.exp(self._own_heads(self.log_rate)) * jax.nn.softplus(a + self._own_heads(self.dt_bias))
-        q, k, v = self._heads(jax.nn.silu(convolved))
-        steps = Steps(inputs=inputs, keys=k, updates=v, decay=decay, total=decay)
+        tokens = self._tokens(convolved, rates)
+        q, k = (x.repeat(self.config.num_value_heads // self.config.num_key_heads, 2) for x in (tokens.q, tokens.k))
+        steps = Steps(inputs=inputs, keys=k, updates=tokens.v, decay=tokens.decay, total=tokens.decay)
         results = delta_rule.advance(
             matrix,
-            q=q * self.config.key_head_dim**-0.5,
-            v=v,
-            beta=jax.nn.sigmoid(b),
+            q=q,
+            v=tokens.v,
+            beta=tokens.beta,
             steps=steps.among(pending, batch),
             mask=batch.mask,
             offset=batch.offset,
@@ -110,20 +110,53 @@ class GatedDeltaNet(Recurrent):
         )
         return Advanced(*results)
 
+    def _through_tiles(
+        self,
+        inputs: Float[Array, "B Q C"],
+        rates: Float[Array, "B Q _"],
+        batch: ForwardBatch,
+        *,
+        tiles: Tiles,
+        memory: Memory,
+        layer: Int[Array, ""],
+    ) -> tuple[Float[Array, "B Q H Dv"], Memory]:
+        """A 16-bit model's go through the kernel, where there is one."""
+        backend = self.out.backend
+        _, key_dim, value_dim = self.config.matrix_shape
+        suits = uses_kernel(backend, width=inputs.shape[1], key_dim=key_dim, value_dim=value_dim)
+        if not suits or inputs.dtype == jnp.float32:
+            return super()._through_tiles(inputs, rates, batch, tiles=tiles, memory=memory, layer=layer)
+
+        pages = memory.matrix.shape[1]  # of a layer. The kernel numbers those of all layers through
+        sources = jnp.where(batch.lengths > 0, layer * pages + tiles.last_pages, FROM_ZERO)
+        stops = tiles.stops
+        places = Places(
+            sources=sources if tiles.continues is None else jnp.where(tiles.continues, FROM_ABOVE, sources),
+            pages=jnp.where(stops.pages < pages, layer * pages + stops.pages, -1),
+            ends=stops.ends - batch.lengths[:, None],
+        )
+        tokens = self._tokens(self._convolve_tiles(inputs, tiles.before.tail), rates)
+        heads, matrices = through_tiles(tokens, memory.matrix.reshape(-1, *memory.matrix.shape[2:]), places, backend)
+        memory = memory._replace(matrix=matrices.reshape(memory.matrix.shape))
+        return heads, delta_rule.store_tails(memory, layer, before=tiles.before.tail, inputs=inputs, stops=stops)
+
     def _finish(self, heads: Float[Array, "T H Dv"], gate: Float[Array, "T values"]) -> Float[Array, "T values"]:
         return self.norm(heads).reshape(gate.shape) * jax.nn.silu(gate)
 
-    def _heads(
-        self, mixed: Float[Array, "B Q C"]
-    ) -> tuple[Float[Array, "B Q H Dk"], Float[Array, "B Q H Dk"], Float[Array, "B Q H Dv"]]:
-        """Queries and keys of unit length, and values."""
+    def _tokens(self, convolved: Float[Array, "B Q C"], rates: Float[Array, "B Q _"]) -> Tokens:
         config = self.config
         keys = config.widths["k"] // self.out.shards
-        q, k, v = jnp.split(mixed, [keys, 2 * keys], -1)
+        q, k, v = jnp.split(jax.nn.silu(convolved), [keys, 2 * keys], -1)
+        b, a = jnp.split(rates, 2, -1)
 
         def unit_heads(x: Array) -> Array:
             heads = x.reshape(*x.shape[:2], -1, config.key_head_dim)
-            heads = heads.repeat(config.num_value_heads // config.num_key_heads, 2)
             return heads * lax.rsqrt((heads * heads).sum(-1, keepdims=True) + 1e-6)
 
-        return unit_heads(q), unit_heads(k), v.reshape(*v.shape[:2], -1, config.value_head_dim)
+        return Tokens(
+            q=unit_heads(q) * config.key_head_dim**-0.5,
+            k=unit_heads(k),
+            v=v.reshape(*v.shape[:2], -1, config.value_head_dim),
+            beta=jax.nn.sigmoid(b),
+            decay=-jnp.exp(self._own_heads(self.log_rate)) * jax.nn.softplus(a + self._own_heads(self.dt_bias)),
+        )

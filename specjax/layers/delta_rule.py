@@ -76,11 +76,15 @@ class Steps(NamedTuple):
         return self if pending is None else Steps(self.inputs, *map(batch.among_pending, pending[1:], self[1:]))
 
 
+def last_pages(table: Int[Array, "B W"], lengths: Int[Array, "B"], page_size: int) -> Int[Array, "B"]:
+    return jnp.take_along_axis(table, (lengths[:, None] - 1) // page_size, 1, mode="clip")[:, 0]
+
+
 def recall(
     memory: Memory, layer: Array, *, table: Int[Array, "B W"], lengths: Int[Array, "B"], page_size: int
 ) -> Memory:
     """The state after each request's first `lengths` tokens, which must be all that their last page has seen."""
-    pages = jnp.take_along_axis(table, (lengths[:, None] - 1) // page_size, 1, mode="clip")[:, 0]
+    pages = last_pages(table, lengths, page_size)
     begun = lengths > 0
     return Memory(
         matrix=jnp.where(begun[:, None, None, None], memory.matrix[layer, pages], 0),
@@ -177,39 +181,59 @@ def added(steps: Steps, left: Float[Array, "B W M H"]) -> Float[Array, "B W H Dk
     return large("bmgk,bwmgrv->bwgrkv", steps.keys, faded).reshape(rows, -1, heads, key_dim, value_dim)
 
 
-def store(
-    memory: Memory,
-    layer: Array,
-    *,
-    before: Memory,
-    steps: Steps,
-    table: Int[Array, "B W"],
-    positions: Int[Array, "B M"],
-    page_size: int,
-    continued: Bool[Array, "B"] | bool = False,
-) -> Memory:
-    """Advances `before` by the steps whose position is 0 or more, and stores the state in each page that they touch.
+class Stops(NamedTuple):
+    """The tokens after which each row's state is stored: its last in each page that it touches."""
 
-    A row that is `continued` leaves its unfinished page to the next.
-    """
-    kept = positions >= 0
-    first = jnp.where(kept, positions, 2**30).min(1)
-    last = positions.max(1, keepdims=True)
-    columns = first[:, None] // page_size + jnp.arange(1 + cdiv(positions.shape[1] - 1, page_size))
-    ends = jnp.minimum((columns + 1) * page_size - 1, last)
-    wanted = (columns * page_size <= last) & ((ends % page_size == page_size - 1) | ~jnp.reshape(continued, (-1, 1)))
-    pages = jnp.where(wanted, jnp.take_along_axis(table, columns, 1, mode="clip"), memory.matrix.shape[1])
+    positions: Int[Array, "B M"]  # of the row's steps; negative for those that are not kept
+    first: Int[Array, "B"]  # of the others
+    ends: Int[Array, "B W"]  # the position of each stop
+    pages: Int[Array, "B W"]  # its page, or the one past the last where nothing is stored
 
-    taken = kept[:, None] & (positions[:, None] <= ends[..., None])
-    total = jnp.where((positions[:, None] == ends[..., None])[..., None], steps.total[:, None], 0).sum(2)
-    left = jnp.exp(jnp.where(taken[..., None], total[:, :, None] - steps.total[:, None], -jnp.inf))
+    @classmethod
+    def of(
+        cls,
+        memory: Memory,
+        positions: Int[Array, "B M"],
+        *,
+        table: Int[Array, "B _"],
+        page_size: int,
+        continued: Bool[Array, "B"] | bool = False,
+    ) -> "Stops":
+        """A row that is `continued` leaves its unfinished page to the next."""
+        first = jnp.where(positions >= 0, positions, 2**30).min(1)
+        last = positions.max(1, keepdims=True)
+        columns = first[:, None] // page_size + jnp.arange(1 + cdiv(positions.shape[1] - 1, page_size))
+        ends = jnp.minimum((columns + 1) * page_size - 1, last)
+        is_due = (ends % page_size == page_size - 1) | ~jnp.reshape(continued, (-1, 1))
+        pages = jnp.take_along_axis(table, columns, 1, mode="clip")
+        pages = jnp.where((columns * page_size <= last) & is_due, pages, memory.matrix.shape[1])
+        return cls(positions=positions, first=first, ends=ends, pages=pages)
+
+    @property
+    def taken(self) -> Bool[Array, "B W M"]:
+        """The steps up to each stop."""
+        return (self.positions[:, None] >= 0) & (self.positions[:, None] <= self.ends[..., None])
+
+
+def store(memory: Memory, layer: Array, *, before: Memory, steps: Steps, stops: Stops) -> Memory:
+    """Advances `before` by the steps, and stores the state at each stop."""
+    is_end = stops.positions[:, None] == stops.ends[..., None]
+    total = jnp.where(is_end[..., None], steps.total[:, None], 0).sum(2)
+    left = jnp.exp(jnp.where(stops.taken[..., None], total[:, :, None] - steps.total[:, None], -jnp.inf))
     matrix = jnp.exp(total)[..., None, None] * before.matrix[:, None] + added(steps, left)
-    lags = jnp.arange(1 - before.tail.shape[1], 1)
+    memory = memory._replace(matrix=memory.matrix.at[jnp.reshape(layer, (-1, 1)), stops.pages].set(matrix, mode="drop"))
+    return store_tails(memory, layer, before=before.tail, inputs=steps.inputs, stops=stops)
+
+
+def store_tails(
+    memory: Memory, layer: Array, *, before: Float[Array, "B lags C"], inputs: Float[Array, "B M C"], stops: Stops
+) -> Memory:
+    """The convolution's part of `store`."""
+    wanted = stops.ends[..., None] + jnp.arange(1 - before.shape[1], 1)
     tail = inputs_at(
-        ends[..., None] + lags, visible=taken, positions=positions, inputs=steps.inputs, tail=before.tail, lengths=first
+        wanted, visible=stops.taken, positions=stops.positions, inputs=inputs, tail=before, lengths=stops.first
     )
-    places = (jnp.reshape(layer, (-1, 1)), pages)
-    return Memory(memory.matrix.at[places].set(matrix, mode="drop"), memory.tail.at[places].set(tail, mode="drop"))
+    return memory._replace(tail=memory.tail.at[jnp.reshape(layer, (-1, 1)), stops.pages].set(tail, mode="drop"))
 
 
 def commit(
@@ -240,4 +264,5 @@ def _commit(
     """`store`, from the state that the pages hold."""
     lengths = jnp.where(positions < 0, positions.max(1, keepdims=True), positions).min(1)
     before = recall(memory, layer, table=table, lengths=lengths, page_size=page_size)
-    return store(memory, layer, before=before, steps=steps, table=table, positions=positions, page_size=page_size)
+    stops = Stops.of(memory, positions, table=table, page_size=page_size)
+    return store(memory, layer, before=before, steps=steps, stops=stops)

@@ -54,6 +54,11 @@ class MLP(FeedForward):
             weights, f"{name}.down_proj", inputs=config.width, outputs=hidden, bias=config.bias, split=Split("mlp", 1)
         )
 
+    @property
+    def ahead(self) -> Matrix | None:
+        """`Linear.ahead` of its first product."""
+        return self.gate_up.ahead
+
     def __call__(
         self,
         x: Float[Array, "T hidden"],

@@ -12,9 +12,10 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.experts import through_experts
+from kernels_pallas.experts import Rule, route, through_experts
 from kernels_pallas.linear import ACTIVATIONS
 from kernels_pallas.mesh import DP, TP, on_shards
+from kernels_pallas.quantised import Matrix
 from specjax.errors import ConfigError
 from specjax.layers.linear import Linear, stream_spec, sum_over_shards
 from specjax.layers.mlp import FeedForward, FeedForwardConfig, MLPConfig
@@ -125,17 +126,27 @@ class RoutedExperts(nnx.Module):
             self.biases.append(Weight.load(weights, share))
 
     def __call__(
-        self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"], shares: Float[Array, "T K"]
+        self,
+        x: Float[Array, "T hidden"],
+        choices: Int[Array, "T K"],
+        shares: Float[Array, "T K"],
+        *,
+        ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
         """What is left to sum over a rank's devices. If the experts span ranks, all must get here together."""
         if self.ranks == 1:
-            return self._own_part(x, choices, shares)
+            return self._own_part(x, choices, shares, ahead=ahead)
         # No expert has a capacity, so a rank's padding or NaN costs the others nothing but time.
         everyone = lax.all_gather((x, choices, shares), DP, tiled=True)
         return lax.psum_scatter(self._own_part(*everyone), DP, tiled=True)
 
     def _own_part(
-        self, x: Float[Array, "T hidden"], choices: Int[Array, "T K"], shares: Float[Array, "T K"]
+        self,
+        x: Float[Array, "T hidden"],
+        choices: Int[Array, "T K"],
+        shares: Float[Array, "T K"],
+        *,
+        ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
         if self.groups > 1:
             split_axes = tuple(axis for axis, size in ((DP, self.ranks), (TP, self.shards)) if size > 1)
@@ -149,6 +160,7 @@ class RoutedExperts(nnx.Module):
             activate=self._activate,
             backend=self.backend,
             differentiable=self.differentiable,
+            ahead=ahead,
         )
         return (results * shares[..., None]).sum(1).astype(x.dtype)
 
@@ -181,24 +193,22 @@ class MoE(FeedForward):
     def route(self, x: Float[Array, "T hidden"]) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
         """Each token's experts, and their shares of its result."""
         config = self.config
-        logits = self.router.local(x, dtype=jnp.float32)
-        scores = jax.nn.sigmoid(logits) if config.scoring == "sigmoid" else jax.nn.softmax(logits)
-        merits = scores if self.selection_bias is None else scores + self.selection_bias[...]
-        if config.groups_kept < config.groups:
-            merits = self._within_best_groups(merits)
-        # A NaN row must still choose distinct experts, or it would take the places of other requests' rows.
-        _, choices = lax.top_k(jnp.where(jnp.isnan(merits), 0, merits), config.experts_per_token)
-        shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
-        total = shares.sum(1, keepdims=True) + 1e-20 if config.normalise else 1
-        return choices, config.scale * shares / total
+        rule = Rule(
+            per_token=config.experts_per_token,
+            scoring=config.scoring,
+            normalise=config.normalise,
+            scale=config.scale,
+            groups=config.groups,
+            groups_kept=config.groups_kept,
+        )
+        bias = None if self.selection_bias is None else self.selection_bias[...]
+        backend = "reference" if self.routed.differentiable else self.routed.backend
+        return route(self.router.local(x, dtype=jnp.float32), bias, rule, backend)
 
-    def _within_best_groups(self, merits: Float[Array, "T E"]) -> Float[Array, "T E"]:
-        """A group is as good as its best two experts."""
-        grouped = merits.reshape(len(merits), self.config.groups, -1)
-        best_two, _ = lax.top_k(grouped, 2)
-        _, best_groups = lax.top_k(best_two.sum(-1), self.config.groups_kept)
-        kept = (best_groups[..., None] == jnp.arange(self.config.groups)).any(1)
-        return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(merits.shape)
+    @property
+    def ahead(self) -> Matrix | None:
+        """Which experts come next is not known before the router has run."""
+        return self.router.ahead if self.routed.shards == 1 else None
 
     def __call__(
         self,
@@ -207,26 +217,28 @@ class MoE(FeedForward):
         *,
         residual: Float[Array, "T hidden"] | None,
         sequence_parallel: bool,
+        ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
         """Every device of a rank has all of its tokens, so one sum joins their parts."""
         shards = self.routed.shards
 
-        def local(own: MoE, x: Array, norm: RMSNorm, residual: Array | None) -> Array:
+        def local(own: MoE, x: Array, norm: RMSNorm, residual: Array | None, ahead: Matrix | None) -> Array:
             x = lax.all_gather(norm(x), TP, tiled=True) if sequence_parallel else norm(x)
-            y = own._own_part(x)
+            y = own._own_part(x, ahead)
             if shards > 1:
                 y = sum_over_shards(y, sequence_parallel)
             return y if residual is None else residual + y
 
         rows = stream_spec(shards, sequence_parallel)
-        return on_shards(local, (specs_of(self), rows, PartitionSpec(), rows), rows)(self, x, norm, residual)
+        specs = (specs_of(self), rows, PartitionSpec(), rows, PartitionSpec())
+        return on_shards(local, specs, rows)(self, x, norm, residual, ahead)
 
-    def _own_part(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
+    def _own_part(self, x: Float[Array, "T hidden"], ahead: Matrix | None) -> Float[Array, "T hidden"]:
         """One device's part of the routed and the shared experts' sum."""
-        routed = self.routed(x, *self.route(x))
+        routed = self.routed(x, *self.route(x), ahead=ahead if self.shared is None else None)
         if self.shared is None:
             return routed
         inner = self.shared.gate_up.local(x, gated=True, activation=self.shared.activation)
         if self.shared_gate is not None:
             inner *= jax.nn.sigmoid(self.shared_gate.local(x))
-        return self.shared.down.local(inner, residual=routed)
+        return self.shared.down.local(inner, residual=routed, ahead=ahead)

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from kernels_pallas.mesh import TP, on_shards
+from kernels_pallas.quantised import Matrix
 from specjax.layers.linear import stream_spec, sum_over_shards
 from specjax.layers.mlp import MLPConfig
 from specjax.layers.moe import MoE, MoEConfig
@@ -46,6 +47,7 @@ class ParallelMoE(MoE):
         *,
         residual: Float[Array, "T hidden"] | None,
         sequence_parallel: bool,
+        ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
         """`norm` is the dense branch's."""
         shards = self.routed.shards
@@ -59,5 +61,7 @@ class ParallelMoE(MoE):
 
         rows = stream_spec(shards, sequence_parallel)
         y = on_shards(local, (specs_of(self), rows), rows)(self, x)
-        y += self.dense_output_norm(self.dense(x, norm, residual=None, sequence_parallel=sequence_parallel))
+        y += self.dense_output_norm(
+            self.dense(x, norm, residual=None, sequence_parallel=sequence_parallel, ahead=ahead)
+        )
         return y if residual is None else residual + y

@@ -1,6 +1,7 @@
 """What recurrent layers have in common: a short convolution, a matrix for each head, and their state in pages."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Self
@@ -17,7 +18,7 @@ from kernels_pallas.mesh import TP, on_shards
 from specjax.layers import delta_rule
 from specjax.layers.batch import ForwardBatch
 from specjax.layers.cache import Accepted, CacheConfig, LayerState
-from specjax.layers.delta_rule import Memory, Steps
+from specjax.layers.delta_rule import Memory, Steps, Stops
 from specjax.layers.linear import stream_spec
 from specjax.layers.mixer import LayerOutput, Mixer, MixerConfig
 from specjax.layers.norm import RMSNorm, normed
@@ -115,6 +116,15 @@ class Advanced(NamedTuple):
     matrix: Float[Array, "B H Dk Dv"]  # from which each row started
 
 
+class Tiles(NamedTuple):
+    """Rows of consecutive tokens that are stored at once, and where their states come from and go."""
+
+    before: Memory  # but for the matrix of a row that `continues`
+    last_pages: Int[Array, "B"]  # from which that is recalled
+    continues: Bool[Array, "B"] | None
+    stops: Stops
+
+
 class Recurrent(Mixer):
     """A subclass says how tokens are projected, how they change the matrix, and how the heads' results become a row.
 
@@ -173,41 +183,59 @@ class Recurrent(Mixer):
         layer: Int[Array, ""],
         pending: Steps | None,
         page_size: int,
-    ) -> tuple[Float[Array, "T values"], Memory, Steps]:
-        """One device's heads."""
-        config = self.config
+    ) -> tuple[Float[Array, "T values"], Memory, Steps | None]:
+        """One device's heads. Stored tokens leave nothing pending."""
         projected = self._project(x)
         inputs = batch.unpack(projected.inputs)
+        rates = batch.unpack(projected.rates)
         before = delta_rule.recall(memory, layer, table=batch.page_table, lengths=batch.lengths, page_size=page_size)
+        if batch.stored is None:
+            if pending is not None:
+                inputs = batch.among_pending(pending.inputs, inputs)
+            convolved = self._convolve(inputs, before.tail, batch)
+            heads, pending, _ = self._advance(
+                convolved, rates, batch, inputs=inputs, matrix=before.matrix, pending=pending, continues=None
+            )
+        else:
+            assert pending is None
+            tiles = self._tiles(inputs, batch, memory=memory, before=before, page_size=page_size)
+            heads, memory = self._through_tiles(inputs, rates, batch, tiles=tiles, memory=memory, layer=layer)
+        y = self._finish(batch.pack(heads), projected.gate.astype(jnp.float32))
+        return y.astype(x.dtype), memory, pending
+
+    def _tiles(
+        self, inputs: Float[Array, "B Q C"], batch: ForwardBatch, *, memory: Memory, before: Memory, page_size: int
+    ) -> Tiles:
         continues = self._continues(batch, page_size)
         if continues is not None:
-            tail_above = jnp.roll(inputs[:, -config.lags :], 1, 0)
+            tail_above = jnp.roll(inputs[:, -self.config.lags :], 1, 0)
             before = before._replace(tail=jnp.where(continues[:, None, None], tail_above, before.tail))
-
-        if pending is not None:
-            inputs = batch.among_pending(pending.inputs, inputs)
-        heads, steps, matrix = self._advance(
-            self._convolve(inputs, before.tail, batch),
-            batch.unpack(projected.rates),
-            batch,
-            inputs=inputs,
-            matrix=before.matrix,
-            pending=pending,
+        continued = False if continues is None else jnp.roll(continues, -1)
+        table = batch.page_table
+        return Tiles(
+            before=before,
+            last_pages=delta_rule.last_pages(table, batch.lengths, page_size),
             continues=continues,
+            stops=Stops.of(memory, batch.stored_positions, table=table, page_size=page_size, continued=continued),
         )
-        if batch.stored is not None:
-            memory = delta_rule.store(
-                memory,
-                layer,
-                before=before._replace(matrix=matrix),
-                steps=steps,
-                table=batch.page_table,
-                positions=batch.stored_positions,
-                page_size=page_size,
-                continued=False if continues is None else jnp.roll(continues, -1),
-            )
-        y = self._finish(batch.pack(heads), projected.gate.astype(jnp.float32))
-        return y.astype(x.dtype), memory, steps
+
+    def _through_tiles(
+        self,
+        inputs: Float[Array, "B Q C"],
+        rates: Float[Array, "B Q _"],
+        batch: ForwardBatch,
+        *,
+        tiles: Tiles,
+        memory: Memory,
+        layer: Int[Array, ""],
+    ) -> tuple[Float[Array, "B Q H Dv"], Memory]:
+        before = tiles.before
+        convolved = self._convolve_tiles(inputs, before.tail)
+        heads, steps, matrix = self._advance(
+            convolved, rates, batch, inputs=inputs, matrix=before.matrix, pending=None, continues=tiles.continues
+        )
+        before = before._replace(matrix=matrix)
+        return heads, delta_rule.store(memory, layer, before=before, steps=steps, stops=tiles.stops)
 
     def _own_heads(self, weight: Weight) -> Float[Array, "H"]:
         shards = self.out.shards
@@ -236,8 +264,16 @@ class Recurrent(Mixer):
             tail=tail,
             lengths=batch.lengths,
         )
-        kernel = jnp.concatenate([part[:, 0] for part in self.conv]).T
-        return (window.astype(jnp.float32) * kernel).sum(2)
+        return (window.astype(jnp.float32) * self._taps()).sum(2)
+
+    def _convolve_tiles(self, inputs: Float[Array, "B Q C"], tail: Float[Array, "B lags C"]) -> Float[Array, "B Q C"]:
+        """`_convolve` for consecutive tokens, whose windows need no gather."""
+        joined = jnp.concatenate([tail, inputs], 1).astype(jnp.float32)
+        terms = (joined[:, first:][:, : inputs.shape[1]] * tap for first, tap in enumerate(self._taps()))
+        return functools.reduce(jnp.add, terms)
+
+    def _taps(self) -> Float[Array, "taps C"]:
+        return jnp.concatenate([part[:, 0] for part in self.conv]).T
 
     def _project(self, x: Float[Array, "T inputs"]) -> Projected:
         raise NotImplementedError

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from flax import nnx
 from jaxtyping import Array, Float
 
+from kernels_pallas.quantised import Matrix
 from specjax.layers.linear import Linear
 from specjax.layers.mlp import FeedForward, FeedForwardConfig
 from specjax.layers.moe import MoE, MoEConfig, RoutedExperts
@@ -73,10 +74,10 @@ class UngatedMoE(MoE):
     def _load_experts(self, weights: Weights, name: str, *, hidden: int) -> RoutedExperts:
         return UngatedExperts(weights, name, self.config, hidden=self.config.latent_size or hidden)
 
-    def _own_part(self, x: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
+    def _own_part(self, x: Float[Array, "T hidden"], ahead: Matrix | None) -> Float[Array, "T hidden"]:
         if self.narrow is None or self.widen is None:
             routed = self.routed(x, *self.route(x))
         else:  # widening is linear, so each device widens its own part of the sum
             routed = self.widen.local(self.routed(self.narrow.local(x), *self.route(x)))
         shared = self.ungated_shared
-        return shared.down.local(squared_relu(shared.up.local(x)), residual=routed)
+        return shared.down.local(squared_relu(shared.up.local(x)), residual=routed, ahead=ahead)

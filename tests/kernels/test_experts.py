@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.experts import through_experts, uses_kernel
+from kernels_pallas.experts import Rule, route, through_experts, uses_kernel
+from tests.support.marks import exhaustive
 
 
 def swiglu(gate, up):
@@ -18,6 +19,8 @@ def swiglu(gate, up):
         (3, 384, 128, False, "bfloat16"),
         (50, 192, 64, True, "float16"),
         (300, 256, 384, True, "bfloat16"),
+        exhaustive(1, 256, 128, False, "bfloat16"),
+        exhaustive(700, 320, 192, False, "float16"),
         (3, 8, 6, True, "float32"),
         (300, 8, 6, False, "float32"),
     ],
@@ -47,11 +50,31 @@ def test_matches_a_direct_computation(tokens, hidden, inner, biased, dtype, back
     np.testing.assert_allclose(np.float64(got), wanted, atol=1e-4 if dtype == "float32" else 0.1)
 
 
-def test_experts_with_no_gate(backend):
+@pytest.mark.parametrize("tokens", [5, exhaustive(150)])
+def test_experts_with_no_gate(tokens, backend):
     rng = np.random.default_rng(0)
-    x, up, down = (rng.normal(size=shape) * 0.1 for shape in [(5, 128), (4, 128, 192), (4, 192, 128)])
+    x, up, down = (rng.normal(size=shape) * 0.1 for shape in [(tokens, 128), (4, 128, 192), (4, 192, 128)])
     x, up, down = (part.astype(jnp.bfloat16) for part in (10 * x, up, down))
     choices = np.array([rng.choice(4, 2, replace=False) for _ in x])
     inner = np.einsum("th,tkhi->tki", np.float64(x), np.float64(up)[choices]) ** 2
     got = jax.jit(through_experts, static_argnums=(4, 5))(x, choices, (up, down), None, lambda y: y * y, backend)
     np.testing.assert_allclose(np.float64(got), np.einsum("tki,tkih->tkh", inner, np.float64(down)[choices]), atol=0.1)
+
+
+@pytest.mark.parametrize("experts, scoring, normalise", [(128, "softmax", True), (40, "sigmoid", False)])
+def test_route_takes_the_best_experts(experts, scoring, normalise, backend):
+    """The first token's logits are all equal, and the second's NaN. Only the sigmoid's scores have a bias."""
+    rng = np.random.default_rng(0)
+    logits = np.float32(3 * rng.normal(size=(7, experts)))
+    logits[:2] = [[0.5], [np.nan]]
+    bias = np.float32(rng.normal(size=experts) - 2) if scoring == "sigmoid" else None
+    weights = np.exp(np.float64(logits))
+    scores = weights / (1 + weights if scoring == "sigmoid" else weights.sum(1, keepdims=True))
+    best = np.argsort(-np.nan_to_num(scores if bias is None else scores + bias), kind="stable")[:, :6]
+    shares = np.take_along_axis(scores, best, 1)
+    shares = 2.5 * shares / (shares.sum(1, keepdims=True) if normalise else 1)
+
+    rule = Rule(per_token=6, scoring=scoring, normalise=normalise, scale=2.5)
+    got = jax.jit(route, static_argnums=(2, 3))(logits, bias, rule, backend)
+    np.testing.assert_array_equal(got[0], best)
+    np.testing.assert_allclose(got[1], shares, rtol=1e-5)

@@ -8,7 +8,8 @@ import pytest
 
 from kernels_pallas.accept import choose, cutoffs, walk
 from kernels_pallas.backend import JAX_SUITS_GPU
-from kernels_pallas.experts import through_experts
+from kernels_pallas.delta_rule import Places, Tokens, through_tiles
+from kernels_pallas.experts import Rule, route, through_experts
 from kernels_pallas.linear import linear, project_qkv, split_heads
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
 from tests.kernels.packed import FORMATS, packed_shapes
@@ -34,6 +35,8 @@ def lowered(function, *args, **options):
         (32, 64, 64, 32, 8, 128, 64, "bfloat16"),
         (2, 12, 200, 15, 5, 40, 16, "float16"),
         (1, 128, 128, 2, 1, 256, 128, "bfloat16"),
+        exhaustive(1, 5, 5, 32, 4, 512, 64, "bfloat16"),
+        exhaustive(32, 64, 64, 32, 4, 512, 64, "bfloat16"),
     ],
 )
 def test_tree_attention(batch, queries, scratch, heads, kv_heads, head_dim, page_size, dtype):
@@ -107,6 +110,20 @@ def test_experts_take_the_kernel_for_the_shapes_it_suits(tokens, inner, kernel):
     operands = array("bfloat16", tokens, 2880), array("int32", tokens, 8), weights, biases
     text = lowered(through_experts, *operands, activate=lambda gate, up: jax.nn.sigmoid(gate) * up.clip(-7, 7))
     assert ("mosaic_gpu" in text) == kernel
+
+
+@pytest.mark.parametrize("scoring", ["softmax", slow("sigmoid")])
+def test_route(scoring):
+    rule = Rule(per_token=8, scoring=scoring, normalise=True)
+    assert "experts_route" in lowered(route, array("float32", 5, 72), array("float32", 72), rule=rule)
+
+
+def test_delta_rule():
+    keys, gates = array("float32", 32, 64, 16, 128), array("float32", 32, 64, 32)
+    tokens = Tokens(keys, keys, array("float32", 32, 64, 32, 128), gates, gates)
+    places = Places(array("int32", 32), array("int32", 32, 2), array("int32", 32, 2))
+    text = lowered(through_tiles, tokens, array("float32", 9000, 32, 128, 128), places)
+    assert "delta_rule" in text and "output_operand_alias" in text
 
 
 @pytest.mark.parametrize("rows, vocab", [(1, 259), (32, 151936)])

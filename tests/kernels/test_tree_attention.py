@@ -49,6 +49,10 @@ CASES = {
     "latent-128-heads": Case((1100,), 4, 4, heads=128, kv_heads=1, head_dim=576, planes=1),
     "latent-batch": Case((0, *range(3, 300, 12)), 5, 5, heads=16, kv_heads=1, head_dim=576, planes=1, page_size=16),
     "latent-long-of-many": Case((*range(3, 70, 3), 1100), 2, 2, heads=16, kv_heads=1, head_dim=576, planes=1),
+    "latent-tiles": Case((0, 64, 100, 333), 63, 63, heads=16, kv_heads=1, head_dim=576, planes=1),
+    "latent-tiles-of-320": Case((0, 150), 64, 64, heads=32, kv_heads=1, head_dim=320, planes=1, page_size=32),
+    "head-512-split": Case((700,), 5, 5, heads=16, head_dim=512),
+    "head-512-tiles": Case((0, 64, 100, 333), 40, 40, heads=16, head_dim=512),
     "latent-narrow": Case((70, 9), 5, 5, kv_heads=1, head_dim=32, planes=1),
     "fp8": Case((0, 63, 65, 700), 4, 4, fp8=True),
     "fp8-many-requests": Case((1500, *range(3, 200, 11)), 2, 70, heads=16, kv_heads=8, page_size=32, fp8=True),
@@ -103,7 +107,10 @@ def build(case, backend):
     return (q, k, v, mask, cache, 1, table, starts.astype(np.int32), np.int32(case.lengths)), (expected, totals)
 
 
-@pytest.mark.parametrize("name", [exhaustive(name) if name.startswith("fp8-") else name for name in CASES])
+@pytest.mark.parametrize(
+    "name",
+    [exhaustive(name) if name.startswith("fp8-") or "tiles" in name or "512-" in name else name for name in CASES],
+)
 def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
     case = CASES[name]
     args, (expected, _) = build(case, backend)
@@ -120,7 +127,9 @@ def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
     np.testing.assert_allclose(np.float64(out), expected, atol=2e-5 if case.dtype == "float32" else 2e-2)
 
 
-@pytest.mark.parametrize("name", ["uneven-batch", "many-requests", "two-long-of-many", "latent"])
+@pytest.mark.parametrize(
+    "name", ["uneven-batch", "many-requests", "two-long-of-many", "latent", exhaustive("latent-tiles")]
+)
 def test_partial_results_come_with_their_denominators(name, backend):
     args, (expected, totals) = build(CASES[name], backend)
     out, log_totals = tree_attention(*args, scale=CASES[name].head_dim ** -0.5, backend=backend, partial=True)

@@ -32,6 +32,8 @@ from tests.support.tpu_topology import compile_for, mosaic_kernels, tpu_mesh
 NATIVE, _ = native_backend(jax.devices()[0])
 NAMES = ["qwen3-moe", "glm4-moe", "deepseek-v3", "gpt-oss", "qwen3-next", "qwen3.5", "qwen3.5-moe"]
 NAMES += ["smollm3", "gemma3-text", "mixtral", "phi3"]
+NAMES += ["gemma4-shared", "gemma4-moe", "gemma4-unified", "deepseek-v3.2", "glm-5.2", "kimi-k2.5", "glm4-moe-lite"]
+NAMES += ["minimax-m2", "ministral3", "mistral4", "nemotron-3", "nemotron-h"]
 TREE = {"speculative_num_steps": 5, "speculative_eagle_topk": 4, "speculative_num_draft_tokens": 16}
 
 
@@ -72,8 +74,9 @@ def check_near_ties(target, draft, options):
         (QWEN, draft_path("dspark-deepspec"), {"speculative_eagle_topk": 8, "page_size": 16}),
         (QWEN, draft_path("dflash-speculators"), {"speculative_use_rejection_sampling": True}),
         (QWEN, LLAMA, TREE),
+        (QWEN, draft_path("dflash-zlab"), {"speculative_eagle_topk": 8, "speculative_num_draft_tokens": 256}),
     ],
-    ids=["eagle3-tree", "dspark-tree", "dflash-rejection", "standalone-tree"],
+    ids=["eagle3-tree", "dspark-tree", "dflash-rejection", "standalone-tree", "256-nodes"],
 )
 def test_bfloat16_decoding_differs_from_plain_only_at_near_ties(target, draft, options):
     check_near_ties(target, draft, options)
@@ -105,21 +108,34 @@ def test_mixed_steps_give_the_stored_texts_but_at_near_ties(tmp_path):
     assert totals.mixed >= 6 and totals.tokens > 2 * totals.passes
 
 
+def widened(name, backend):
+    """The family's small model, at sizes that the kernels take: the published ones, where a kernel turns on them."""
+    wider = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 64}
+    wider |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 16}
+    wider |= {"original_max_position_embeddings": 512}  # Phi-3's, which must hold the text
+    of_128 = ("index_head_dim", "index_topk", "moe_latent_size", "linear_key_head_dim", "linear_value_head_dim")
+    wider |= {key: 128 for key in of_128 if FAMILIES[name].get(key)}
+    if name in ("gemma4-shared", "gemma4-moe") and NATIVE != "tpu":
+        wider |= {"head_dim": 256, "global_head_dim": 512}
+    config = BASE | FAMILIES[name] | wider
+    config = read_config(config | {"text_config": config.get("text_config", {}) | wider}, name)
+    target = Decoder(RandomWeights(name, "bfloat16", backend), config)
+    for layer in target.stack.layers if "gemma4" in name else ():  # its gains stand for the scale of the scores
+        gains = layer.mixer.q_norm.weight
+        gains.fill(gains[...] * gains.shape[0] ** -0.5)
+    return target
+
+
 @pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
 @pytest.mark.parametrize("name", NAMES)
 def test_each_family_gives_the_references_logits_on_the_kernels(name):
     """After a prefill and a round. A few rows may differ, as rounding can give a token another expert."""
-    wider = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 64}
-    wider |= {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "num_attention_heads": 16}
-    wider |= {"original_max_position_embeddings": 512}  # Phi-3's, which must hold the text
-    wider |= {key: 128 for key in ("index_head_dim", "index_topk", "moe_latent_size") if FAMILIES[name].get(key)}
-    config = BASE | FAMILIES[name] | wider
-    config = read_config(config | {"text_config": config.get("text_config", {}) | wider}, name)
-    tokens, results = np.random.default_rng(0).integers(config.vocab_size, size=(4, 160)), []
+    tokens, results = np.random.default_rng(0).integers(BASE["vocab_size"], size=(4, 160)), []
     for backend in (NATIVE, "reference"):
-        target = Decoder(RandomWeights(name, "bfloat16", backend), config)
+        target = widened(name, backend)
+        config = target.config
         state, batch = prefilled(Pair(target, Drafter()), tokens[:, :150].tolist(), page_size=64)
-        assert state.cache.backend == backend
+        assert state.cache.backend == backend and not state.cache.fallback
         assert (
             not config.parts(MoEConfig)
             or uses_kernel(NATIVE, target.stack.layers[-1].mlp.routed.down[...])

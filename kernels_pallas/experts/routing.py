@@ -1,0 +1,48 @@
+"""The choice of each token's experts from the router's logits: the public entry, and the XLA that defines it."""
+
+from typing import Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Int
+
+from kernels_pallas.backend import Backend, implementation
+
+
+class Rule(NamedTuple):
+    per_token: int
+    scoring: Literal["softmax", "sigmoid"]
+    normalise: bool  # whether a token's shares sum to 1, before `scale`
+    scale: float = 1.0
+    groups: int = 1
+    groups_kept: int = 1  # a token's experts come from this many of the groups
+
+
+def route(
+    logits: Float[Array, "T E"], bias: Float[Array, "E"] | None, rule: Rule, backend: Backend
+) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
+    """Each token's distinct experts, best first and of equals the lowest, and their shares of its result.
+
+    `bias` is added to the scores for choosing, but not for weighing. All is float32.
+    """
+    if backend == "gpu" and rule.groups_kept >= rule.groups:
+        return implementation("experts", "gpu_routing").route(logits, bias, rule)
+    scores = jax.nn.sigmoid(logits) if rule.scoring == "sigmoid" else jax.nn.softmax(logits)
+    merits = scores if bias is None else scores + bias
+    if rule.groups_kept < rule.groups:
+        merits = _within_best_groups(merits, rule)
+    # A NaN row must still choose distinct experts, or it would take the places of other requests' rows.
+    _, choices = lax.top_k(jnp.where(jnp.isnan(merits), 0, merits), rule.per_token)
+    shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
+    total = shares.sum(1, keepdims=True) + 1e-20 if rule.normalise else 1
+    return choices, rule.scale * shares / total
+
+
+def _within_best_groups(merits: Float[Array, "T E"], rule: Rule) -> Float[Array, "T E"]:
+    """A group is as good as its best two experts."""
+    grouped = merits.reshape(len(merits), rule.groups, -1)
+    best_two, _ = lax.top_k(grouped, 2)
+    _, best_groups = lax.top_k(best_two.sum(-1), rule.groups_kept)
+    kept = (best_groups[..., None] == jnp.arange(rule.groups)).any(1)
+    return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(merits.shape)
