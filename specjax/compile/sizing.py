@@ -14,6 +14,7 @@ from specjax.bench import floor
 from specjax.compile import costs, hlo, topology
 from specjax.config.settings import Settings
 from specjax.engine.runner import memory, spmd, traces
+from specjax.engine.runner.device import compiler_options
 from specjax.engine.runner.encoder_cache import encoder_key
 from specjax.engine.runner.jobs import Key, jobs, round_keys, stage_keys
 from specjax.engine.runner.plan import Plan, make_plan
@@ -152,7 +153,7 @@ def _trace(pair: Pair, plan: Plan, mesh: Mesh, keys: set[Key]) -> dict[Key, Any]
 
 def _compile(lowered: Any) -> Any:
     try:
-        return lowered.compile()
+        return lowered.compile(compiler_options("tpu"))
     except jax.errors.JaxRuntimeError as error:
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise

@@ -16,15 +16,15 @@ FLAGS = [
 
 
 @contextlib.contextmanager
-def hosts(folder, devices, *flags):
-    """Yields both processes. `flags` holds a list for each."""
+def hosts(folder, devices, *flags, envs=({}, {})):
+    """Yields both processes. `flags` holds a list for each, and `envs` its own variables."""
     with socket.create_server(("127.0.0.1", 0)) as spare:
         mesh = ["--nnodes", "2", "--dist-init-addr", f"127.0.0.1:{spare.getsockname()[1]}"]
     with contextlib.ExitStack() as stack:
         processes = []
         for rank, own in enumerate(flags):
             command = [sys.executable, "-m", "specjax.serve", *FLAGS, *mesh, "--node-rank", str(rank), *own]
-            env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)}
+            env = os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": str(devices)} | envs[rank]
             log = stack.enter_context((folder / f"{rank}.log").open("w"))
             process = stack.enter_context(subprocess.Popen(command, env=env, stdout=subprocess.PIPE, stderr=log))
             stack.callback(process.kill)

@@ -73,7 +73,7 @@ def maintained() -> Iterator[None]:
     with _jax_options(_precautions(root, before, checked)):
         yield
     _repair(root, checked)
-    _prune(root)
+    prune(root)
     if bucket:
         _publish(bucket, root, before)
 
@@ -207,7 +207,7 @@ def _over_the_limit(sizes: Mapping[str, int], times: Mapping[str, float]) -> lis
     return excess
 
 
-def _prune(root: Path) -> None:
+def prune(root: Path) -> None:
     entries = _entries(root)
     sizes = {name: entry.size for name, entry in entries.items()}
     for name in _over_the_limit(sizes, {name: entry.used for name, entry in entries.items()}):

@@ -14,7 +14,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
-from specjax.engine.runner import spmd, traces
+from specjax.engine.runner import own_programs, spmd, traces
 from specjax.engine.runner.lockstep import Link
 from specjax.layers.cache import CacheConfig
 from specjax.step.state import Pair, State, init_state
@@ -34,6 +34,18 @@ _GPU_OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 0,
     "xla_disable_hlo_passes": "rematerialization",
 }
+# With these, a TPU multiplies the rows that have arrived while a gather or a reduce-scatter moves the others.
+_TPU_OPTIONS = {
+    "xla_tpu_all_gather_collective_matmul_mode": "post_spmd_conservative",
+    "xla_tpu_reduce_scatter_collective_matmul_mode": "post_spmd_conservative",
+}
+
+
+def compiler_options(platform: str) -> dict[str, Any] | None:
+    """Without those that the user has set."""
+    given = f"{os.environ.get('XLA_FLAGS')} {os.environ.get('LIBTPU_INIT_ARGS')}"
+    options: dict[str, dict[str, Any]] = {"gpu": _GPU_OPTIONS, "tpu": _TPU_OPTIONS}
+    return {name: value for name, value in options.get(platform, {}).items() if name not in given} or None
 
 # Orders for the other hosts. Any other name is that of a field of the state, to fill.
 _FREE = "free the state"
@@ -73,15 +85,17 @@ class Device:
         num_helpers = traces.helpers()
         self._helpers = traces.Helpers(num_helpers)
         pool = ThreadPoolExecutor(min(traces.cores(), 16))
-        unset = {name: value for name, value in _GPU_OPTIONS.items() if name not in os.environ.get("XLA_FLAGS", "")}
-        options = unset if jax.default_backend() == "gpu" else None
+        options = compiler_options(jax.default_backend())
 
         def lower(function: Callable[..., Any], args: tuple) -> Any:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)
 
         def start(step: Callable[..., Any], args: tuple) -> Callable[[Any], Any]:
             if not self._mesh.empty:
-                return spmd.program(step, self.sketch, self._mesh).lower(*args).compile
+                lowered = spmd.program(step, self.sketch, self._mesh).lower(*args)
+                if self._link and not self._link.leads:
+                    return lambda options: own_programs.compiled(lowered, self._mesh, options)
+                return lowered.compile
             if not folder or not self._description or not getattr(step, "storable", True):
                 return lower(step, args).compile
             trace = traces.Trace(step, args, f"{self._description} {step}", folder)

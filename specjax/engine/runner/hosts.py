@@ -4,6 +4,7 @@ import dataclasses
 import hashlib
 import json
 import logging
+import os
 import socket
 import threading
 from pathlib import Path
@@ -30,7 +31,21 @@ def leads(settings: Settings) -> bool:
     if not settings.distributed:
         return settings.node_rank == 0
     initialize(settings)
+    if jax.default_backend() == "tpu" and jax.process_count() > 1:
+        return _tpu_worker() == 0 and int(os.environ.get("MEGASCALE_SLICE_ID") or 0) == 0
     return jax.process_index() == 0
+
+
+def _tpu_worker() -> int:
+    """This host's number in its slice. `jax.process_index()` is not that: it follows where the host's chips lie."""
+    name = socket.gethostname()
+    # GKE sets the variable, and a TPU VM's name ends in -w- and its number.
+    number = os.environ.get("TPU_WORKER_ID") or name.partition(".")[0].rpartition("-w-")[2]
+    if not number.isdecimal():
+        raise ConfigError(
+            f"cannot tell which worker of the pod {name} is: set TPU_WORKER_ID, or nnodes, node_rank and dist_init_addr"
+        )
+    return int(number)
 
 
 def join(settings: Settings) -> Link | None:

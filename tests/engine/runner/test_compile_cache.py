@@ -69,7 +69,7 @@ def test_the_least_recently_used_go_past_the_limit_and_other_files_stay(tmp_path
     for used, file in enumerate([abandoned, *others[:2], programs[1], trace, programs[0], programs[2]]):
         os.utime(file, (used, 0))
     with cache_at(tmp_path, jax_compilation_cache_max_size=2 * len(WHOLE) + 1):
-        compile_cache._prune(tmp_path)
+        compile_cache.prune(tmp_path)
     left = {file for file in tmp_path.rglob("*") if file.is_file() and file.suffix != ".json"}
     assert left == {programs[0], programs[2], *others}
     maintain(tmp_path, jax_compilation_cache_max_size=len(WHOLE))

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from tests.support.conformance import LLAMA, draft_path, expected
+from tests.support.conformance import LLAMA, QWEN, draft_path, expected
 from tests.support.hosts import hosts, url_of
 from tests.support.marks import exhaustive
 
@@ -67,3 +67,22 @@ def test_hosts_that_were_started_differently_say_so(tmp_path):
     with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2", "--model-path", LLAMA]) as processes:
         assert all(process.wait(180) != 0 for process in processes)
     assert re.search(r"--model-path is files .* here, but files .* on host 0", (tmp_path / "1.log").read_text())
+
+
+@pytest.mark.exhaustive
+def test_every_host_starts_warm_the_second_time(tmp_path):
+    """Each has a cache of its own, and JAX writes only host 0's."""
+
+    def start():
+        envs = [{"JAX_COMPILATION_CACHE_DIR": str(tmp_path / f"cache-{rank}")} for rank in range(2)]
+        logging = {"JAX_DEBUG_LOG_MODULES": "jax._src.compiler"}
+        with hosts(tmp_path, 1, ["--tp", "2"], ["--tp", "2"], envs=[env | logging for env in envs]) as processes:
+            case = expected(QWEN)["cases"][0]
+            *_, last = events(url_of(processes[0], tmp_path), case["prompt_ids"], LONG | {"max_new_tokens": 8})
+            assert last["output_ids"] == case["output_ids"][:8]
+            processes[0].send_signal(signal.SIGTERM)
+            assert [process.wait(120) for process in processes] == [0, 0]
+        return [(tmp_path / f"{rank}.log").read_text().count("CACHE MISS for 'jit_run'") for rank in range(2)]
+
+    assert start() == [3, 3]
+    assert start() == [0, 0]
