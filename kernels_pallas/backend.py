@@ -11,6 +11,7 @@ import jax
 # "tpu_interpret" runs the TPU kernel in Pallas's interpreter, on any machine.
 Backend = Literal["reference", "gpu", "portable", "tpu", "tpu_interpret"]
 GPU_BACKENDS: tuple[Backend, ...] = ("gpu", "portable")
+TPU_BACKENDS: tuple[Backend, ...] = ("tpu", "tpu_interpret")
 
 # What an op tries next, if a backend's own kernel cannot take the call.
 NEXT: dict[Backend, Backend] = {

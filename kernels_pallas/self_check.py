@@ -16,7 +16,7 @@ from kernels_pallas.linear import linear, split_heads
 from kernels_pallas.quantised import pack
 from kernels_pallas.tree_attention import cache_shape, tree_attention
 
-_TOLERANCE = 0.03  # of the largest result: several roundings to bfloat16
+TOLERANCE = 0.03  # of the largest result: several roundings to bfloat16
 _COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # which would take the longest
 
 
@@ -78,7 +78,7 @@ def _agrees(probe: Probe, backend: Backend) -> bool:
         return [jax.tree.leaves(probe.function(*operands, backend=name)) for name in (backend, "reference")]
 
     for got, wanted in zip(*jax.jit(both, compiler_options=_COMPILER_OPTIONS)(*probe.operands), strict=True):
-        allowed = _TOLERANCE if jnp.issubdtype(wanted.dtype, jnp.floating) else 0
+        allowed = TOLERANCE if jnp.issubdtype(wanted.dtype, jnp.floating) else 0
         got, wanted = np.float64(got), np.float64(wanted)
         if not np.abs(got - wanted).max() <= allowed * np.abs(wanted).max():  # a NaN fails too
             return False

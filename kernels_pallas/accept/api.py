@@ -13,7 +13,9 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas import mesh
 from kernels_pallas.accept import sharded
-from kernels_pallas.backend import GPU_BACKENDS, Backend, implementation
+from kernels_pallas.backend import GPU_BACKENDS, TPU_BACKENDS, Backend, implementation
+
+_FEW = 1024  # candidates, among which a TPU chooses with no kernel
 
 
 def _implementation(backend: Backend, op: str) -> Callable[..., Any]:
@@ -41,6 +43,9 @@ def cutoffs(
     Top-p counts the probability that top-k left, renormalised. Equal logits stay or go together, and the
     largest always stays. A filter is off at `top_k` <= 0, `top_p` = 1 or `min_p` = 0; at temperature 0 all are.
     """
+    if mesh.size(mesh.TP) > 1 and backend in TPU_BACKENDS:
+        kernels = _implementation(backend, "top_k"), _implementation(backend, "cutoffs")
+        return sharded.cutoffs_by_candidates(*kernels, logits, temperature, top_k, top_p, min_p)
     if mesh.size(mesh.TP) > 1:
         return sharded.cutoffs(logits, temperature, top_k, top_p, min_p)
     return _everywhere(_implementation(backend, "cutoffs"))(logits, temperature, top_k, top_p, min_p)
@@ -66,10 +71,19 @@ def choose(
     return _everywhere(_implementation(backend, "choose"))(logits, temperature, cutoff, keys)
 
 
-def largest(scores: Float[Array, "*rows C"], k: int) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """`top_k` for a few candidates, which every device has whole."""
+def largest(
+    scores: Float[Array, "*rows C"], k: int, backend: Backend = "reference"
+) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
+    """`top_k` for candidates that every device has whole. Given a TPU's backend, it does not sort them."""
     if k == 1:
         return scores.max(-1, keepdims=True), scores.argmax(-1, keepdims=True)
+    if backend in TPU_BACKENDS:
+        rows = scores.reshape(-1, scores.shape[-1])
+        if rows.shape[1] <= _FEW:
+            values, indices = implementation("accept", backend).top_k_of_few(rows, k)
+        else:
+            values, indices = _everywhere(lambda rows: _implementation(backend, "top_k")(rows, k))(rows)
+        return values.reshape(*scores.shape[:-1], k), indices.reshape(*scores.shape[:-1], k)
     values, indices = jax.lax.top_k(scores, k)
     return values, indices
 
@@ -78,8 +92,8 @@ def largest(scores: Float[Array, "*rows C"], k: int) -> tuple[Float[Array, "*row
 def top_k(
     scores: Float[Array, "*rows V"], k: int, *, backend: Backend = "reference"
 ) -> tuple[Float[Array, "*rows k"], Int[Array, "*rows k"]]:
-    """The k largest float32 scores in order, the lower index first among equals. Only the GPU has a kernel."""
-    has_kernel = backend in GPU_BACKENDS and k > 1
+    """The k largest float32 scores in order, the lower index first among equals."""
+    has_kernel = backend != "reference" and k > 1
     kernel = _implementation(backend, "top_k") if has_kernel else largest
     rows = scores.reshape(-1, scores.shape[-1])
     if mesh.size(mesh.TP) > 1:

@@ -15,6 +15,7 @@ from kernels_pallas.accept.noise import gumbel
 from kernels_pallas.mesh import TP
 
 _WHOLE = PartitionSpec()
+CANDIDATES = 64  # of each shard, among which the filters' bound is sought first
 
 
 def on_columns(
@@ -37,6 +38,55 @@ def _exchange(scores: Float[Array, "R K"], ids: Int[Array, "R K"]) -> tuple[Floa
 def cutoffs(logits: Float[Array, "R V"], *settings: Array) -> Float[Array, "R"]:
     # Each step of the bisection sums over the shards, which a kernel cannot stop for.
     return on_columns(functools.partial(reference.cutoffs, axes=(TP,)), logits, *settings)
+
+
+def cutoffs_by_candidates(
+    largest: Callable[[Array, int], tuple[Array, Array]],
+    kernel: Callable[..., Float[Array, "R"]],
+    logits: Float[Array, "R V"],
+    *settings: Array,
+) -> Float[Array, "R"]:
+    """One gather of each shard's best logits settles a row whose filters keep no others. The rest are searched.
+
+    Which way a row goes depends on that row alone.
+    """
+
+    def filtered(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array) -> Array:
+        divisor = jnp.where(temperature > 0, temperature, 1)[:, None]
+        best, _ = largest(logits, min(CANDIDATES, logits.shape[1]))
+        own_mass = jnp.where(logits > -jnp.inf, jnp.exp((logits - best[:, :1]) / divisor), 0).sum(1, keepdims=True)
+        shards = lax.all_gather(jnp.concatenate([best, own_mass], 1), TP, axis=1)  # [R, shards, candidates + 1]
+        candidates = shards[..., :-1].reshape(len(logits), -1)
+        unseen = shards[..., -2].max(1)  # no logit that stayed behind is above this
+
+        def mass(x: Array) -> Array:
+            return jnp.exp((x - candidates.max(1, keepdims=True)) / divisor)
+
+        # Without top-k, top-p is a share of the whole vocabulary's mass, and so a larger one of the candidates'.
+        whole_mass = (mass(shards[..., 0]) * shards[..., -1]).sum(1)
+        wider_p = jnp.minimum(top_p * whole_mass / mass(candidates).sum(1), 1)
+        share = jnp.where((top_k > 0) | (top_p == 1), top_p, wider_p)
+        bound = kernel(candidates, temperature, top_k, share, min_p)
+
+        holds_top_k = (candidates > unseen[:, None]).sum(1) >= top_k
+        is_settled = jnp.where(top_k > 0, holds_top_k, (top_p == 1) | (bound > unseen))
+        is_settled |= (temperature == 0) | (unseen == -jnp.inf)
+
+        def search() -> Array:
+            searched = reference.cutoffs(logits, jnp.where(is_settled, 0, temperature), top_k, top_p, min_p, (TP,))
+            return jnp.where(is_settled, bound, searched)
+
+        return lax.cond(is_settled.all(), lambda: bound, search)
+
+    def local(logits: Array, temperature: Array, top_k: Array, top_p: Array, min_p: Array) -> Array:
+        has_filter = (temperature > 0) & ((top_k > 0) | (top_p < 1) | (min_p > 0))
+        return lax.cond(
+            has_filter.any(),
+            lambda: filtered(logits, temperature, top_k, top_p, min_p),
+            lambda: jnp.full(len(logits), -jnp.inf, jnp.float32),
+        )
+
+    return on_columns(local, logits, *settings)
 
 
 def choose(kernel: Callable[..., Int[Array, "R"]], logits: Float[Array, "R V"], *settings: Array) -> Int[Array, "R"]:

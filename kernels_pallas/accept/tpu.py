@@ -1,8 +1,8 @@
 """Acceptance for TPUs.
 
-A grid step takes one *tile* of rows, one row a sublane. `cutoffs` and `choose` hold the tile's logits in VMEM
-and sweep them a chunk (axis C) at a time. A sweep keeps one running value a lane and reduces across lanes
-once at the end, as that is the slow direction.
+A grid step takes one *tile* of rows, one row a sublane. `cutoffs`, `choose` and `top_k` hold the tile's logits
+in VMEM and sweep them a chunk (axis C) at a time. A sweep keeps one running value a lane and reduces across
+lanes once at the end, as that is the slow direction.
 """
 
 import functools
@@ -17,14 +17,14 @@ from jax.experimental.pallas import tpu as pltpu
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.accept.noise import gumbel
+from kernels_pallas.tpu_core import LANES, Ref
 
-LANES = 128
 TILE = 8  # rows of logits in a tile: the sublanes of a float32 register
 CHUNK = 2048  # 16 registers, so that a sweep's running values need not spill
 WALK_TILE = 64  # requests that walk together
+_TAKEN = -(2**31)  # ranks below every score
 _SPARE_BYTES = 4 << 20  # VMEM for the small operands and spilled registers
 
-Ref = Any  # a Pallas reference to VMEM or SMEM
 _Carry = TypeVar("_Carry")
 
 
@@ -85,9 +85,17 @@ def _weigh(logits: Ref, weights: Ref, *, vocab: int, weight: Callable[[Array], A
     return _sweep(logits, visit, jnp.zeros(_chunk_shape(logits))).sum(1, keepdims=True)
 
 
-def _flip(bits: Int[Array, "R 1"]) -> Int[Array, "R 1"]:
+def _flip(bits: Int[Array, "*s"]) -> Int[Array, "*s"]:
     """Turns float32 bits into integers of the same order, and back."""
     return jnp.where(bits < 0, bits ^ 0x7FFFFFFF, bits)
+
+
+def _as_order(x: Float[Array, "*s"]) -> Int[Array, "*s"]:
+    return _flip(lax.bitcast_convert_type(x, jnp.int32))
+
+
+def _as_float(order: Int[Array, "*s"]) -> Float[Array, "*s"]:
+    return lax.bitcast_convert_type(_flip(order), jnp.float32)
 
 
 def _bisect(
@@ -95,16 +103,10 @@ def _bisect(
 ) -> Float[Array, "R 1"]:
     """The largest x up to `peak` for which the logits >= x weigh `needed`, or -inf. Each bit of x takes a sweep."""
 
-    def as_order(x: Array) -> Array:
-        return _flip(lax.bitcast_convert_type(x, jnp.int32))
-
-    def as_float(order: Array) -> Array:
-        return lax.bitcast_convert_type(_flip(order), jnp.float32)
-
     def halve(_: Array, span: tuple[Array, Array]) -> tuple[Array, Array]:
         low, high = span
         middle = (low | high) - ((low ^ high) >> 1)  # the mean, rounded up, without overflow
-        bound = jnp.broadcast_to(as_float(middle), _chunk_shape(logits))
+        bound = jnp.broadcast_to(_as_float(middle), _chunk_shape(logits))
 
         def visit(columns: Any, ids: Array, kept: Array) -> Array:
             return kept + jnp.where(logits[:, columns] >= bound, weights[:, columns], 0.0)
@@ -113,8 +115,8 @@ def _bisect(
         return jnp.where(holds, middle, low), jnp.where(holds, high, jnp.maximum(low, middle - 1))
 
     lowest = jnp.full_like(peak, -jnp.inf)
-    bound, _ = lax.fori_loop(0, 32, halve, (as_order(lowest), as_order(peak)))
-    return as_float(bound)
+    bound, _ = lax.fori_loop(0, 32, halve, (_as_order(lowest), _as_order(peak)))
+    return _as_float(bound)
 
 
 def _cutoffs_kernel(source: Ref, logits: Ref, settings: list[Ref], out: Ref, weights: Ref, *, vocab: int) -> None:
@@ -239,6 +241,69 @@ def choose(
         name="choose",
         **_options(interpret, block_bytes=2 * TILE * width * 4),  # two buffers of logits
     )(logits, settings)[:, 0]
+
+
+def _ranks(scores: Float[Array, "*s"]) -> Int[Array, "*s"]:
+    """Integers in the order of `lax.top_k`, all above `_TAKEN`. So -inf is chosen too, once nothing else is left."""
+    return jnp.maximum(_as_order(scores), _TAKEN + 1)
+
+
+def _top_k_kernel(scores: Ref, values: Ref, indices: Ref, ranks: Ref, *, vocab: int) -> None:
+    shape = _chunk_shape(scores)
+    places = lax.broadcasted_iota(jnp.int32, values.shape, 1)
+
+    def rank(columns: Any, ids: Array, _: None) -> None:
+        ranks[:, columns] = jnp.where(ids < vocab, _ranks(scores[:, columns]), _TAKEN)
+
+    def take_best(place: Array, last: Int[Array, "R 1"]) -> Int[Array, "R 1"]:
+        taken = jnp.broadcast_to(last, shape)
+
+        def visit(columns: Any, ids: Array, leaders: tuple[Array, Array]) -> tuple[Array, Array]:
+            best, winner = leaders
+            chunk = jnp.where(ids == taken, _TAKEN, ranks[:, columns])
+            ranks[:, columns] = chunk
+            return jnp.maximum(chunk, best), jnp.where(chunk > best, ids, winner)
+
+        best, winner = _sweep(ranks, visit, (jnp.full(shape, _TAKEN), jnp.zeros(shape, jnp.int32)))
+        peak = best.max(1, keepdims=True)
+        index = jnp.where(best == peak, winner, vocab).min(1, keepdims=True)
+        values[...] = jnp.where(places == place, _as_float(peak), values[...])
+        indices[...] = jnp.where(places == place, index, indices[...])
+        return index
+
+    _sweep(scores, rank, None)
+    lax.fori_loop(0, values.shape[1], take_best, jnp.full((shape[0], 1), -1))
+
+
+def top_k(
+    scores: Float[Array, "R V"], k: int, interpret: bool = False
+) -> tuple[Float[Array, "R k"], Int[Array, "R k"]]:
+    """Takes the maximum k times, where `lax.top_k` would sort the row."""
+    rows, vocab = scores.shape
+    tile, width = _tile_shape(scores)
+    values, indices = pl.pallas_call(
+        functools.partial(_top_k_kernel, vocab=vocab),
+        out_shape=[jax.ShapeDtypeStruct((rows, k), dtype) for dtype in (jnp.float32, jnp.int32)],
+        grid=(pl.cdiv(rows, tile),),
+        in_specs=[_tile_spec(tile, width)],
+        out_specs=[_tile_spec(tile, k)] * 2,
+        scratch_shapes=[pltpu.VMEM((tile, width), jnp.int32)],
+        name="top_k",
+        **_options(interpret, block_bytes=3 * TILE * width * 4),  # two buffers of scores, and the ranks
+    )(scores)
+    return values, indices
+
+
+def top_k_of_few(scores: Float[Array, "R C"], k: int) -> tuple[Float[Array, "R k"], Int[Array, "R k"]]:
+    """The same in XLA, for rows so short that the kernel would spend its time between tiles."""
+    ranks = _ranks(lax.stop_gradient(scores))
+    values = []
+    indices = []
+    for _ in range(k):
+        values.append(_as_float(ranks.max(1)))
+        indices.append(ranks.argmax(1))
+        ranks = jnp.where(jnp.arange(ranks.shape[1]) == indices[-1][:, None], _TAKEN, ranks)
+    return jnp.stack(values, 1), jnp.stack(indices, 1)
 
 
 def _walk_kernel(choices: Ref, tokens: Ref, parents: Ref, size: Ref, path: Ref, count: Ref) -> None:

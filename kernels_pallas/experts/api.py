@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import GPU_BACKENDS, Backend, Choice, first_suitable, implementation
+from kernels_pallas.backend import GPU_BACKENDS, TPU_BACKENDS, Backend, Choice, first_suitable, implementation
 from kernels_pallas.experts import reference
 from kernels_pallas.quantised import Matrix, Quantised
 
@@ -21,14 +21,13 @@ def kernel_for(backend: Backend, weights: Sequence[Matrix], dtype: DTypeLike) ->
     packed = [isinstance(weight, Quantised) for weight in weights]
 
     def objection(tried: Backend) -> str | None:
-        if tried == "portable":
-            return implementation("experts", "portable").unsupported(*weights, jnp.dtype(dtype))
+        if tried != "gpu":
+            return implementation("experts", tried).unsupported(*weights, jnp.dtype(dtype))
         if all(packed):
-            module = implementation("experts", "gpu_packed" if tried == "gpu" else "tpu_packed")
-            return module.unsupported(*weights, jnp.dtype(dtype))
+            return implementation("experts", "gpu_packed").unsupported(*weights, jnp.dtype(dtype))
         if any(packed):
             return "only one of an expert's two products is quantised"
-        if tried == "gpu" and not implementation("experts", "gpu").suits(weights[1]):
+        if not implementation("experts", "gpu").suits(weights[1]):
             return "they must be 16-bit, with sides that are multiples of 64"
         return None
 
@@ -53,18 +52,46 @@ def through_experts(
     With `differentiable`, XLA runs it on any backend, in a form that has a gradient. `ahead` is as in `linear`.
     """
     if differentiable:
-        return reference.through_experts(x, choices, weights, biases, activate, ragged=False, every_tile=True)
+        return reference.through_experts(x, choices, weights, biases, activate, every_tile=True)
     chosen, _ = kernel_for(backend, weights, x.dtype)
     packed = isinstance(weights[0], Quantised)
     operands = x, choices, weights, biases, activate
     if chosen == "reference":  # XLA's ragged product would multiply by every expert, or need them all widened
-        return reference.through_experts(*operands, ragged=False)
+        return reference.through_experts(*operands)
     if chosen == "portable":
         return implementation("experts", "portable").through_experts(*operands)
     if chosen == "gpu" and packed:
         return implementation("experts", "gpu_packed").through_experts(*operands)
     if chosen == "gpu":
         return implementation("experts", "gpu").through_experts(*operands, ahead=ahead)
-    if packed:
-        return implementation("experts", "tpu_packed").through_experts(*operands, interpret=chosen == "tpu_interpret")
-    return reference.through_experts(*operands, ragged=True)
+    # A TPU's kernels add up each token's rows, so here each choice goes as a token of its own.
+    apart = choices.reshape(-1, 1)
+    options: dict = {"weights": weights, "biases": biases, "activate": activate, "backend": chosen}
+    rows = mix_experts(x.repeat(choices.shape[1], 0), apart, jnp.ones(apart.shape), **options)
+    return rows.reshape(*choices.shape, -1)
+
+
+def mix_experts(
+    x: Float[Array, "T hidden"],
+    choices: Int[Array, "T K"],
+    shares: Float[Array, "T K"],
+    *,
+    weights: Sequence[Matrix],
+    biases: Sequence[Float[Array, "E outputs"]] | None,
+    activate: Callable[..., Array],
+    backend: Backend,
+    differentiable: bool = False,
+    ahead: Matrix | None = None,
+    groups: int = 1,
+) -> Float[Array, "T hidden"]:
+    """The sum of each token's rows from `through_experts`, times their shares.
+
+    A TPU makes no row for another device's choice. `groups` of devices share out the experts, which tells it how many
+    of the choices to expect, and changes no result.
+    """
+    if backend in TPU_BACKENDS and not differentiable and kernel_for(backend, weights, x.dtype).backend == backend:
+        options = {"weights": weights, "biases": biases, "activate": activate, "groups": groups}
+        mix = implementation("experts", backend).mix_experts
+        return mix(x, choices, shares, **options, interpret=backend == "tpu_interpret")
+    rows = through_experts(x, choices, weights, biases, activate, backend, differentiable, ahead)
+    return (rows * shares[..., None]).sum(1).astype(x.dtype)

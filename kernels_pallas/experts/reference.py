@@ -20,7 +20,6 @@ def through_experts(
     weights: Sequence[Matrix],
     biases: Sequence[Float[Array, "E outputs"]] | None,
     activate: Callable[..., Array],
-    ragged: bool,
     every_tile: bool = False,
 ) -> Float[Array, "T K hidden"]:
     tokens, per_token = choices.shape
@@ -28,9 +27,9 @@ def through_experts(
     down = weights[1]
     inner = down.inputs if isinstance(down, Quantised) else down.shape[1]
     above_mean_load = 1 << (choices.size // experts).bit_length()  # the next power of two
-    tile = 1 if ragged else min(tokens, max(32, above_mean_load))
+    tile = min(tokens, max(32, above_mean_load))
     count = most_tiles(choices, experts, tile)
-    step = count if ragged else min(count, _AT_ONCE)
+    step = min(count, _AT_ONCE)
     count += -count % step
     tiles = sort_into_tiles(choices, experts=experts, count=count, rows=tile)
     precision = "highest" if x.dtype == jnp.float32 else None
@@ -38,12 +37,8 @@ def through_experts(
 
     def mlp(rows: Array, owners: Array) -> Array:
         def layer(index: int, rows: Array) -> Array:
-            if ragged:
-                stack = widened_for(rows, weights[index])
-                y = lax.ragged_dot(rows[:, 0], stack, jnp.diff(tiles.ends, prepend=0), **options)[:, None]
-            else:
-                chosen = jax.tree.map(lambda leaf: leaf.take(owners, 0, mode="clip"), weights[index])
-                y = jnp.matmul(rows, widened_for(rows, chosen), **options)
+            chosen = jax.tree.map(lambda leaf: leaf.take(owners, 0, mode="clip"), weights[index])
+            y = jnp.matmul(rows, widened_for(rows, chosen), **options)
             if biases is not None:
                 y += biases[index].take(owners, 0, mode="clip")[:, None]
             return y

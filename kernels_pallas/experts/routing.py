@@ -4,9 +4,9 @@ from typing import Literal, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas.accept import largest
 from kernels_pallas.backend import Backend, implementation
 
 
@@ -31,18 +31,18 @@ def route(
     scores = jax.nn.sigmoid(logits) if rule.scoring == "sigmoid" else jax.nn.softmax(logits)
     merits = scores if bias is None else scores + bias
     if rule.groups_kept < rule.groups:
-        merits = _within_best_groups(merits, rule)
+        merits = _within_best_groups(merits, rule, backend)
     # A NaN row must still choose distinct experts, or it would take the places of other requests' rows.
-    _, choices = lax.top_k(jnp.where(jnp.isnan(merits), 0, merits), rule.per_token)
+    _, choices = largest(jnp.where(jnp.isnan(merits), 0, merits), rule.per_token, backend)
     shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
     total = shares.sum(1, keepdims=True) + 1e-20 if rule.normalise else 1
     return choices, rule.scale * shares / total
 
 
-def _within_best_groups(merits: Float[Array, "T E"], rule: Rule) -> Float[Array, "T E"]:
+def _within_best_groups(merits: Float[Array, "T E"], rule: Rule, backend: Backend) -> Float[Array, "T E"]:
     """A group is as good as its best two experts."""
     grouped = merits.reshape(len(merits), rule.groups, -1)
-    best_two, _ = lax.top_k(grouped, 2)
-    _, best_groups = lax.top_k(best_two.sum(-1), rule.groups_kept)
+    best_two, _ = largest(grouped, 2, backend)
+    _, best_groups = largest(best_two.sum(-1), rule.groups_kept, backend)
     kept = (best_groups[..., None] == jnp.arange(rule.groups)).any(1)
     return jnp.where(kept[..., None], grouped, -jnp.inf).reshape(merits.shape)

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from kernels_pallas.backend import Backend, Choice, first_suitable, implementation
+from kernels_pallas.backend import TPU_BACKENDS, Backend, Choice, first_suitable, implementation
 from kernels_pallas.linear import reference
 from kernels_pallas.linear.heads import split_heads
 from kernels_pallas.quantised import Matrix, Quantised, sides
@@ -102,7 +102,7 @@ def linear(
             sums = implementation("linear", "gpu_fp8").product(x, weight, gain=gain, eps=eps, dtype=dtype)
             return reference.finish(sums, **after)
         kernel = implementation("linear", chosen)
-        if chosen not in ("gpu", "reference") and len(x) <= kernel.MOST_ROWS:
+        if chosen in TPU_BACKENDS or (chosen == "portable" and len(x) <= kernel.MOST_ROWS):
             options = {} if chosen == "portable" else {"interpret": chosen == "tpu_interpret"}
             return reference.finish(kernel.product(x, weight, gain=gain, eps=eps, **options), **after)
     return reference.linear(x, weight, gain=gain, eps=eps, **after)

@@ -1,21 +1,46 @@
-"""The product with a packed weight on TPUs. `kernels_pallas.tpu_packed` has the kernel."""
+"""The product with a packed weight on TPUs. `kernels_pallas.tpu_packed` widens and multiplies."""
 
 import jax
 import jax.numpy as jnp
+from jax.experimental import pallas as pl
 from jaxtyping import Array, Float
 
-from kernels_pallas import tpu_packed
+from kernels_pallas import tpu_core, tpu_packed
 from kernels_pallas.linear.reference import left_operand
 from kernels_pallas.quantised import Quantised
+from kernels_pallas.tpu_core import Ref
 
-MOST_ROWS = 256  # more are multiplied by XLA, as widening is then a small part of the work
+MOST_ROWS = 512  # in a tile. The weight is read and widened again for each tile
+TILE_BYTES = 8 << 20
+
+
+def _kernel(x: Ref, weight: Quantised, out: Ref) -> None:
+    out[...] = tpu_packed.multiply(x, weight)
 
 
 def product(
     x: Float[Array, "T inputs"], weight: Quantised, *, gain: Float[Array, "inputs"] | None, eps: float, interpret: bool
 ) -> Float[Array, "T outputs"]:
     """`rms_norm(x) @ weight.T`, in float32."""
-    rows, factors = left_operand(x, weight, gain, eps)
-    stack = jax.tree.map(lambda leaf: leaf[None], weight)
-    sums = tpu_packed.product(rows[None], stack, jnp.zeros(1, jnp.int32), interpret=interpret)[0]
+    left, factors = left_operand(x, weight, gain, eps)
+    most_rows = min(MOST_ROWS, TILE_BYTES // (weight.inputs * left.dtype.itemsize) // 16 * 16)
+    tiles = pl.cdiv(len(x), most_rows)
+    rows = pl.align_to(pl.cdiv(len(x), tiles), 16)
+    planes = tpu_packed.in_planes(jnp.pad(left, [(0, tiles * rows - len(x)), (0, 0)]), weight)
+    outputs = min(tpu_packed.OUTPUTS, weight.outputs)
+    packed = tpu_packed.loadable(weight)
+    sums = pl.pallas_call(
+        _kernel,
+        out_shape=jax.ShapeDtypeStruct((tiles * rows, weight.outputs), jnp.float32),
+        grid=(tiles, pl.cdiv(weight.outputs, outputs)),
+        in_specs=[
+            pl.BlockSpec((len(planes), rows, planes.shape[2]), lambda tile, _: (0, tile, 0)),
+            jax.tree.map(lambda leaf: pl.BlockSpec((outputs, leaf.shape[1]), lambda _, strip: (strip, 0)), packed),
+        ],
+        out_specs=pl.BlockSpec((rows, outputs), lambda tile, strip: (tile, strip)),
+        name=f"product_{weight.code}",
+        **tpu_core.options("parallel", "parallel", interpret=interpret),
+    )(planes, packed)[: len(x)]
+    if weight.overall is not None:
+        sums *= weight.overall[:, 0]
     return sums if factors is None else sums * factors

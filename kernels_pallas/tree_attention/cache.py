@@ -6,13 +6,12 @@ commit in one write of whole rows. A latent cache has one plane in place of the 
 """
 
 import functools
-import importlib
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import Backend
+from kernels_pallas.backend import TPU_BACKENDS, Backend, implementation
 
 
 def cache_shape(
@@ -38,7 +37,7 @@ def write_cache(
     total_layers, _, pages, page_size, width = cache.shape
     padding = width // kv_heads - head_dim
     kv = jnp.pad(kv, [(0, 0)] * 4 + [(0, padding)]).astype(cache.dtype)
-    if backend in ("tpu", "tpu_interpret"):
+    if backend in TPU_BACKENDS:
         return _write_by_dma(cache, kv.reshape(*kv.shape[:3], width), rows, first_layer, backend=backend)
     planes = layer_planes * first_layer + jnp.arange(layer_planes * layers)
     plane_rows = pages * page_size
@@ -54,5 +53,5 @@ def write_cache(
 
 @functools.partial(jax.jit, static_argnames="backend")  # so that all layers share one trace of the kernel
 def _write_by_dma(cache: Array, kv: Array, rows: Array, first_layer: Array, *, backend: Backend) -> Array:
-    write = importlib.import_module("kernels_pallas.tree_attention.tpu_write").write
+    write = implementation("tree_attention", "tpu_write").write
     return write(cache, kv, rows, first_layer.astype(jnp.int32), interpret=backend == "tpu_interpret")

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import jax
 import numpy as np
 from tqdm.auto import tqdm
 
@@ -20,7 +21,7 @@ from specjax.config.settings import Settings, field_type
 from specjax.engine.loop import EngineLoop
 from specjax.engine.request import Request
 from specjax.engine.runner.jobs import round_keys
-from specjax.engine.runner.plan import make_plan
+from specjax.engine.runner.plan import PAGE_SIZES, make_plan
 from specjax.engine.runner.runner import Runner
 from specjax.errors import ConfigError, EngineError
 from specjax.rounding import cdiv
@@ -42,6 +43,7 @@ class Case:
             raise ConfigError(f"row {row.name}: prefill is timed for one request and no drafter")
         self.run = 1 + row.accept if drafting else 1  # at most
         room = row.context + (2 * rounds + _SETTLE + 2 * row.batch + 4) * self.run
+        page_size = max(PAGE_SIZES[jax.default_backend()], 64)
         settings = Settings(
             model_path=row.shape,
             kernels=kernels,
@@ -49,7 +51,7 @@ class Case:
             disable_radix_cache=True,
             max_running_requests=row.batch,
             context_length=room,
-            max_total_tokens=row.batch * (room + (pair.target.config.page_size or 64)),
+            max_total_tokens=row.batch * (room + (pair.target.config.page_size or page_size)),
             speculative_num_steps=row.steps,
             speculative_eagle_topk=row.topk or (1 if drafting else None),
             speculative_num_draft_tokens=row.nodes,

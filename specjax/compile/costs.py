@@ -71,7 +71,16 @@ def operations(*programs: Jaxpr) -> Iterator[JaxprEqn]:
         for operation in program.eqns:
             yield operation
             if operation.primitive.name != "pallas_call":
-                yield from operations(*jaxprs_in_params(operation.params))
+                yield from operations(*_inside(operation))
+
+
+def _inside(operation: JaxprEqn) -> list[Jaxpr]:
+    """Of the branches of `lax.platform_dependent`, only the one that a TPU takes."""
+    inner = list(jaxprs_in_params(operation.params))
+    platforms = operation.params.get("branches_platforms")
+    if not platforms:
+        return inner
+    return [next(branch for branch, names in zip(inner, platforms, strict=True) if names is None or "tpu" in names)]
 
 
 def _vmem_bytes(kernel: JaxprEqn) -> int:

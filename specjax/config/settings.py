@@ -85,7 +85,10 @@ class Settings(Checked):
         "--max-num-batched-tokens", high=2**16, form=Form.TOKENS,
     )  # fmt: skip
     page_size: int | None = setting(
-        None, "tokens in a page (default: 64, 16 on a CPU, 1024 for recurrent models)", "--block-size", high=4096
+        None,
+        "tokens in a page (default: 64, 16 on a CPU, 128 on a TPU, 1024 for recurrent models)",
+        "--block-size",
+        high=4096,
     )
     random_seed: int | None = setting(None, "seeds the requests that bring no seed", "--seed", low=0, high=2**64)
     max_images: int | None = setting(

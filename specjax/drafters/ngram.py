@@ -37,7 +37,7 @@ class Ngram(Drafter):
         suffix = jnp.take_along_axis(history, root - jnp.arange(self.max_match), 1, mode="clip")  # the root first
         matched = jnp.where(places < root, match_lengths(history, suffix), 0)
         # One number ranks a place: first by the length of its match, and then by how late it is.
-        ranks, ends = largest((matched * width + places).astype(jnp.float32), min(count, width))
+        ranks, ends = largest((matched * width + places).astype(jnp.float32), min(count, width), context.backend)
         return ends, ranks.astype(jnp.int32) // width
 
     def propose(self, state: Any, context: Context, shape: Shape) -> tuple[Tree, Any]:

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.experts import Rule, route, through_experts
+from kernels_pallas.experts import Rule, mix_experts, route
 from kernels_pallas.linear import ACTIVATIONS
 from kernels_pallas.mesh import DP, TP, on_shards
 from kernels_pallas.quantised import Matrix
@@ -152,17 +152,18 @@ class RoutedExperts(nnx.Module):
             split_axes = tuple(axis for axis, size in ((DP, self.ranks), (TP, self.shards)) if size > 1)
             group = lax.axis_index(split_axes) // self.pieces
             choices -= group * self.down.shape[0]
-        results = through_experts(
+        return mix_experts(
             x,
             choices,
+            shares,
             weights=(self.gate_up.values, self.down.values),
             biases=tuple(bias[...] for bias in self.biases) or None,
             activate=self._activate,
             backend=self.backend,
             differentiable=self.differentiable,
             ahead=ahead,
+            groups=self.groups,
         )
-        return (results * shares[..., None]).sum(1).astype(x.dtype)
 
     def _activate(self, gate: Float[Array, "*T inner"], up: Float[Array, "*T inner"]) -> Float[Array, "*T inner"]:
         limit = self.config.swiglu_limit

@@ -16,6 +16,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.backend import TPU_BACKENDS
 from kernels_pallas.mesh import TP, on_shards
 from specjax.errors import ConfigError
 from specjax.layers import top_keys
@@ -60,6 +61,8 @@ class IndexKeysSpec(PagedKVSpec):
     """No kernel reads these pages, so they need not suit one."""
 
     def init(self, config: CacheConfig, layers: int) -> PagedKV:
+        if config.backend in TPU_BACKENDS and self.shape.head_dim % 128 == 0:  # a TPU's can write them unpadded
+            return super().init(config, layers)
         return super().init(dataclasses.replace(config, backend="reference"), layers)
 
 

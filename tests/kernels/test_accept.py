@@ -6,6 +6,7 @@ import pytest
 from scipy import stats
 
 from kernels_pallas.accept import choose, cutoffs, gumbel, top_k, walk
+from tests.support.marks import long_to_interpret
 
 SHAPES = [(1, 259), (6, 768), (19, 5003), (6, 151936)]
 
@@ -50,7 +51,7 @@ def test_cutoffs_keep_equal_logits_together(backend):
         np.testing.assert_array_equal(row >= low, kept_by_sorting(row, *setting), str(setting))
 
 
-@pytest.mark.parametrize("rows, vocab, k", [(1, 5, 5), (3, 259, 1), (7, 32000, 16), (140, 151936, 4)])
+@pytest.mark.parametrize("rows, vocab, k", [(1, 5, 5), (3, 259, 1), (7, 32000, 16), long_to_interpret(140, 151936, 4)])
 def test_top_k_is_a_stable_sort(rows, vocab, k, backend):
     scores = np.random.default_rng(5).standard_normal((rows, vocab), np.float32)
     scores[::2] = np.round(scores[::2])

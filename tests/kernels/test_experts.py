@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.experts import Rule, route, through_experts, uses_kernel
-from tests.support.marks import exhaustive
+from tests.support.marks import exhaustive, long_to_interpret
 
 
 def swiglu(gate, up):
@@ -18,11 +18,11 @@ def swiglu(gate, up):
     [
         (3, 384, 128, False, "bfloat16"),
         (50, 192, 64, True, "float16"),
-        (300, 256, 384, True, "bfloat16"),
+        long_to_interpret(300, 256, 384, True, "bfloat16"),
         exhaustive(1, 256, 128, False, "bfloat16"),
         exhaustive(700, 320, 192, False, "float16"),
         (3, 8, 6, True, "float32"),
-        (300, 8, 6, False, "float32"),
+        long_to_interpret(300, 8, 6, False, "float32"),
     ],
 )
 def test_matches_a_direct_computation(tokens, hidden, inner, biased, dtype, backend):
@@ -40,8 +40,7 @@ def test_matches_a_direct_computation(tokens, hidden, inner, biased, dtype, back
         first, second, *added = (np.float64(part[expert]) for part in (*weights, *biases))
         gate, up = np.split(np.float64(x[(choices == expert).any(1)]) @ first + added[0], 2, -1)
         wanted[choices == expert] = gate / (1 + np.exp(-gate)) * up @ second + added[1]
-    if backend != "tpu_interpret":  # a CPU's stand-in for the ragged product does multiply by every expert
-        weights[0][38] = weights[1][38] = np.nan
+    weights[0][38] = weights[1][38] = np.nan
     assert uses_kernel(backend, weights[1]) == (backend in ("gpu", "portable") and dtype != "float32")
     got = jax.jit(through_experts, static_argnums=(4, 5))(
         x, choices, weights, biases if biased else None, swiglu, backend

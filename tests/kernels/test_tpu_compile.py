@@ -112,7 +112,7 @@ def test_packed_experts_lower():
     weights = packed_shapes("mxfp4", 128, 5760, 2880), packed_shapes("mxfp4", 128, 2880, 2880)
     run = functools.partial(through_experts, biases=None, activate=jnp.multiply, backend="tpu")
     text = lowered_for_a_tpu(run, Shape((8, 2880), jnp.bfloat16), Shape((8, 4), jnp.int32), weights)
-    assert text.count("tpu_custom_call") == 2
+    assert text.count("tpu_custom_call") == 3
 
 
 @pytest.mark.parametrize("rows, vocab", [(1, 259), (6, 49152), (19, 151936), (512, 262144)])

@@ -1,6 +1,7 @@
 """The TPU kernels in Pallas's interpreter, on two cores and with race detection on, against NumPy or the reference."""
 
 import contextlib
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,14 @@ import pytest
 from jax.experimental.pallas import tpu as pltpu
 from jax.sharding import AbstractDevice, AbstractMesh
 
+from kernels_pallas.accept import reference as accept_reference
+from kernels_pallas.accept import tpu as accept
+from kernels_pallas.experts import tpu as experts
+from kernels_pallas.linear import tpu as linear
 from kernels_pallas.tree_attention import cache_shape, tpu_write
 from kernels_pallas.tree_attention import tpu as attention
+from tests.kernels.packed import random_weight
+from tests.kernels.test_linear import assert_close
 from tests.kernels.test_tree_attention import Case, build
 from tests.support.marks import exhaustive, slow
 
@@ -72,7 +79,8 @@ def rows_of_every_kind(tile):
 
 
 @pytest.mark.parametrize(
-    "dtype, planes", [("bfloat16", 2), slow("float8_e4m3fn", 1), exhaustive("float32", 2), exhaustive("bfloat16", 1)]
+    "dtype, planes",
+    [("bfloat16", 2), exhaustive("float8_e4m3fn", 1), exhaustive("float32", 2), exhaustive("bfloat16", 1)],
 )
 def test_the_cache_is_written_exactly_and_nowhere_else(dtype, planes, no_races, monkeypatch):
     dtype = jnp.dtype(dtype)
@@ -100,3 +108,123 @@ def test_a_prompts_whole_tiles_are_not_read_and_rejected_nodes_are_not_touched()
     lists, whole, patched = tpu_write._sort_into_tiles(rows, 16)
     assert (whole.tolist(), patched.tolist()) == ([2], [2])
     assert lists.whole[0, 0, :2].tolist() == [0, 16] and lists.patched[0, 0, :2].tolist() == [32, 48]
+
+
+def swiglu(gate, up):
+    return jax.nn.silu(gate) * up
+
+
+def mixed(x, choices, shares, weights, biases=None, groups=1):
+    options = {"activate": swiglu, "groups": groups, "interpret": True}
+    run = jax.jit(functools.partial(experts.mix_experts, **options))
+    return np.float64(run(x, choices, shares, weights=weights, biases=biases))
+
+
+def stack_of(name, count, outputs, inputs, seed):
+    """A stack of experts' matrices as the kernel takes it, and as [E, outputs, inputs] in float64."""
+    if name != "bfloat16":
+        return random_weight(name, count, outputs, inputs, seed=seed)
+    stack = (np.random.default_rng(seed).normal(size=(count, inputs, outputs)) * inputs**-0.5).astype(jnp.bfloat16)
+    return stack, np.float64(stack).mT
+
+
+@pytest.mark.parametrize(
+    "names, count, tokens, inner",
+    [
+        slow(("bfloat16", "bfloat16"), 3, 20, 192),
+        exhaustive(("mxfp4", "nvfp4"), 9, 2, 192),
+        exhaustive(("int4-zeros", "int4"), 3, 40, 1280),
+        exhaustive(("fp8-block", "bfloat16"), 3, 20, 128),
+    ],
+)
+def test_experts_add_each_tokens_own_rows(names, count, tokens, inner, no_races, monkeypatch):
+    """Expert 0 takes every token, and so several tiles. The strips overhang, and token 1 is NaN."""
+    monkeypatch.setattr(experts, "MOST_ROWS", 16)
+    monkeypatch.setattr(experts, "BLOCK_BYTES", 384 * 256 * 2)
+    monkeypatch.setattr(experts, "STRIP_BYTES", 32 * 256 * 4)
+    rng = np.random.default_rng(0)
+    up, up_matrices = stack_of(names[0], count, 2 * inner, 384, seed=1)
+    down, down_matrices = stack_of(names[1], count, 384, inner, seed=2)
+    biases = [rng.normal(size=(count, size)).astype(jnp.bfloat16) for size in (2 * inner, 384)]
+    x = rng.normal(size=(tokens, 384)).astype(jnp.bfloat16)
+    x[1, 5] = np.nan
+    choices = np.int32([[*rng.choice([-1, *range(1, count + 1)], 2, replace=False), 0] for _ in x])
+    shares = rng.random(choices.shape, np.float32)
+
+    expected = np.zeros(x.shape)
+    for token, place in zip(*np.nonzero((choices >= 0) & (choices < count)), strict=True):
+        expert = choices[token, place]
+        gate, values = np.split(up_matrices[expert] @ np.float64(x[token]) + np.float64(biases[0][expert]), 2)
+        result = down_matrices[expert] @ (gate / (1 + np.exp(-gate)) * values) + np.float64(biases[1][expert])
+        expected[token] += shares[token, place] * result
+    with no_races():
+        out = mixed(x, choices, shares, (up, down), biases)
+    assert np.isnan(out).any(1).nonzero()[0].tolist() == [1]
+    assert_close(np.delete(out, 1, 0), np.delete(expected, 1, 0), 1.5e-2)
+
+
+def test_the_experts_steps_follow_the_choices_that_fall_on_this_device():
+    """A device has 2 of 64 experts, and room for all 256 tokens to choose both. A tile has 16 rows."""
+    weights = np.ones((2, 128, 256), np.float32), np.ones((2, 128, 128), np.float32)
+    visited = []
+
+    def record(token, point, core):
+        visited.append(point)
+        return token
+
+    options = {"weights": weights, "biases": None, "activate": swiglu, "groups": 32, "interpret": True}
+    run = jax.jit(functools.partial(experts.mix_experts, **options))
+    for own, tiles in ((0, 1), (16, 1), (64, 4)):
+        visited.clear()
+        choices = np.tile(np.int32([7, 9]), (256, 1))
+        choices[:own, 1] = 1
+        with pltpu.force_tpu_interpret_mode(pltpu.InterpretParams(grid_point_recorder=record)):
+            out = np.asarray(run(np.ones((256, 128), np.float32), choices, np.ones((256, 2), np.float32)))
+        assert np.count_nonzero(out.any(1)) == own
+        assert len(visited) == 3 * tiles, "a step of each kernel for a tile"
+
+
+@pytest.mark.slow
+def test_a_packed_product_in_several_tiles(no_races, monkeypatch):
+    monkeypatch.setattr(linear, "MOST_ROWS", 16)
+    weight, matrix = random_weight("fp8-block", 384, 1280)
+    x = np.random.default_rng(0).normal(size=(37, 1280)).astype(jnp.bfloat16)
+    with no_races():
+        out = np.asarray(linear.product(jnp.asarray(x), weight, gain=None, eps=0.0, interpret=True))
+    assert_close(out, np.float64(x) @ matrix.T)
+
+
+def awkward_scores(columns):
+    scores = np.round(np.random.default_rng(0).normal(size=(11, columns)) * 2).astype(np.float32) + 0
+    scores[1, 3:] = -np.inf
+    scores[2] = 0
+    scores[3, [-1, 7]] = np.inf
+    return scores
+
+
+@pytest.mark.parametrize("columns", [40, 2500])
+def test_top_k_is_a_stable_sort(columns, no_races):
+    scores = awkward_scores(columns)
+    top_k = accept.top_k_of_few if columns == 40 else functools.partial(accept.top_k, interpret=True)
+    with no_races():
+        values, indices = jax.device_get(jax.jit(top_k, static_argnums=1)(scores, 5))
+    np.testing.assert_array_equal(indices, np.argsort(-scores, kind="stable")[:, :5])
+    np.testing.assert_array_equal(values, -np.sort(-scores)[:, :5])
+
+
+@pytest.mark.slow
+def test_sampling_and_the_walk(no_races):
+    rng = np.random.default_rng(0)
+    logits = np.float32(rng.normal(size=(16, 300)))
+    ones = np.ones(16, np.float32)
+    keys = rng.integers(2**31, size=(16, 2), dtype=np.int32)
+    trees = np.int32(rng.random((2, 128, 6)) < 0.2)
+
+    def run(kernels):
+        bound = kernels.cutoffs(logits, ones, np.full(16, 20, np.int32), 0.8 * ones, 0 * ones)
+        chain = np.tile(np.int32([0, 0, 1, 2, 3, 4]), (128, 1))
+        return kernels.choose(logits, ones, bound, keys), kernels.walk(*map(jnp.asarray, (*trees, chain)), chain[:, 5])
+
+    with no_races():
+        found = jax.device_get(run(accept))
+    jax.tree.map(np.testing.assert_array_equal, found, run(accept_reference))

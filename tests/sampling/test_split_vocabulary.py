@@ -1,5 +1,6 @@
 """Logits processing on a mesh gives one device's results, and gathers no logits."""
 
+import functools
 import math
 import re
 
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from jax.sharding import PartitionSpec
 
+from kernels_pallas.accept import reference, sharded
 from specjax import Tree
 from specjax.drafters.base import Context
 from specjax.layers.batch import ForwardBatch
@@ -16,6 +18,7 @@ from specjax.noise import Sampling
 from specjax.sampling.accept import sample_processed_nodes
 from specjax.sampling.metadata import SamplingMetadata
 from specjax.weights.sharding import make_mesh
+from tests.kernels.test_accept import kept_by_sorting
 
 pytestmark = pytest.mark.skipif(jax.device_count() < 4, reason="needs four devices")
 
@@ -91,3 +94,28 @@ def test_no_collective_carries_a_shard_of_the_logits():
     results = re.findall(r"= (.*?) (?:all-gather|all-reduce|all-to-all|collective-permute)(?:-start)?\(", text)
     shapes = [shape for result in results for shape in re.findall(r"\[([\d,]+)\]", result)]
     assert 0 < max(math.prod(map(int, shape.split(","))) for shape in shapes) < logits.size // 4
+
+
+def test_a_tpus_filters_take_one_gather_unless_a_row_keeps_more_than_the_candidates(monkeypatch):
+    """XLA's functions stand in for the kernels. The search is made to answer NaN, to show which rows take it."""
+    logits = np.float32(np.random.default_rng(0).normal(size=(12, 2001)) * 4)
+    logits[6, :300] = 20  # more equals than one shard sends
+    logits[7, 30:] = -np.inf
+    logits[8] /= 40
+    rows = [(1, 20, 0.8, 0), (1, 0, 0.9, 0), (0.5, 50, 1, 0), (1, 0, 1, 1e-9), (0, 900, 0.5, 0), (1, 0, 1, 0)]
+    rows += [(1, 5, 0.9, 0), (1, 90, 0.99, 0), (1, 0, 0.9, 0), (1, 700, 1, 0), (2, 0, 0.999, 0.2), (9, 0, 0.95, 0)]
+    temperature, top_k, top_p, min_p = np.float32(rows).T
+    kernel = reference.cutoffs
+
+    def bounds():
+        run = functools.partial(sharded.cutoffs_by_candidates, jax.lax.top_k, kernel)
+        with jax.set_mesh(make_mesh(tp=4)):
+            return np.asarray(jax.jit(run)(logits, temperature, np.int32(top_k), top_p, min_p))
+
+    for row, low, setting in zip(logits, bounds(), rows, strict=True):
+        is_finite = np.isfinite(row)
+        np.testing.assert_array_equal(
+            (row >= low) & is_finite, kept_by_sorting(row, *setting) & is_finite, str(setting)
+        )
+    monkeypatch.setattr(reference, "cutoffs", lambda logits, *_: jnp.full(len(logits), jnp.nan))
+    assert np.isnan(bounds()).nonzero()[0].tolist() == [6, 8, 9, 11]

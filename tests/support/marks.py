@@ -12,6 +12,10 @@ def exhaustive(*values, **options):
     return pytest.param(*values, marks=pytest.mark.exhaustive, **options)
 
 
+def long_to_interpret(*values):
+    return pytest.param(*values, marks=pytest.mark.long_to_interpret)
+
+
 def each_family(*in_ci, among):
     """Runs a test for each `name`. Those not `in_ci` are exhaustive."""
     return pytest.mark.parametrize("name", [name if name in in_ci else exhaustive(name) for name in among])

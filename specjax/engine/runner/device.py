@@ -47,6 +47,7 @@ def compiler_options(platform: str) -> dict[str, Any] | None:
     options: dict[str, dict[str, Any]] = {"gpu": _GPU_OPTIONS, "tpu": _TPU_OPTIONS}
     return {name: value for name, value in options.get(platform, {}).items() if name not in given} or None
 
+
 # Orders for the other hosts. Any other name is that of a field of the state, to fill.
 _FREE = "free the state"
 _MAKE = "make the state"

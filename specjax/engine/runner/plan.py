@@ -25,6 +25,7 @@ from specjax.step.pages import PageAxes, page_axes
 from specjax.step.state import Pair
 
 _SCORING_TILES = 8  # at most, in a prefill that returns logprobs: each token then takes a row of logits
+PAGE_SIZES = {"cpu": 16, "gpu": 64, "tpu": 128}  # a TPU starts a DMA for each page
 _GIVEN_TOKENS = 16  # at least, that the host can offer a request as drafts
 _TURN_MARGIN = 32  # more than a chat template adds to open a reply
 _MAX_SCRATCH = 1024  # keys that a draft may keep outside its cache while it grows a tree
@@ -89,12 +90,15 @@ class Plan:
 
 def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, free: memory.Free | None = None) -> Plan:
     """For this machine, or for a chip that is not here and would have `free` memory."""
-    cpu = (chip or jax.local_devices()[0]).platform == "cpu"
+    platform = (chip or jax.local_devices()[0]).platform
+    cpu = platform == "cpu"
     free = free or memory.measure(pair)
     slots = settings.max_running_requests or (8 if cpu else memory.default_slots(free))
     context = settings.context_length or pair.target.config.context_length
     chunk = min(settings.chunked_prefill_size or (128 if cpu else 2048), context * slots)
     tile = min(chunk, 32 if cpu else 64)
+    if platform == "tpu" and chunk >= 1024 and not pair.target.config.parts(RecurrentConfig):
+        tile *= 2  # each tile reads its context again, and a TPU multiplies more for a byte than a GPU does
     shapes = _shapes(settings, pair.drafter)
     decodes: tuple[Program, ...] = ()
     for batch in _buckets(slots, cpu):
@@ -108,7 +112,7 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     processing = () if settings.disable_logit_features else menu.processing(slots, widest, rejection=rejection, cpu=cpu)
 
     backend, reason = resolve_backend(settings.kernels, chip)
-    page_size = settings.page_size or (pair.target.config.page_size or (16 if cpu else 64)) * settings.cp_size
+    page_size = settings.page_size or (pair.target.config.page_size or PAGE_SIZES[platform]) * settings.cp_size
     sketch = CacheConfig(slots=slots, context_length=context, pages=1, page_size=page_size, backend=backend)
     if encoders:
         sketch = dataclasses.replace(sketch, images=settings.max_images or MAX_IMAGES, image_rows=chunk + encoders[-1])
@@ -146,11 +150,11 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
         page_axes=axes,
         turn_margin=_TURN_MARGIN if axes else 0,
         processing=processing,
-        scoring_tiles=min(prefills[-1], _SCORING_TILES) if processing else 0,
+        scoring_tiles=min(prefills[-1], _SCORING_TILES * 64 // max(tile, 64)) if processing else 0,
         encoders=encoders,
         predicting=predicting,
         mixed=menu.mixed_passes(decodes, chunk=chunk, tile=tile, cpu=cpu),
-        cheap_padding=tile if cpu else 6 * tile,
+        cheap_padding=tile if cpu else 6 * min(tile, 64),
     )
 
 
