@@ -20,6 +20,7 @@ COMMANDS = {
     "check": Command("specjax.check", "check that speculation changes no output on this hardware"),
     "bench": Command("specjax.bench.__main__", "measure speed and acceptance"),
     "compile": Command("specjax.compile.__main__", "size a model for a TPU that is not there"),
+    "report": Command("specjax.report.__main__", "try this machine's chip, and write a report to send us"),
 }
 
 

@@ -31,7 +31,7 @@ def test_the_commands_are_listed(words, code):
     assert all(name in done.stdout + done.stderr for name in COMMANDS)
 
 
-@pytest.mark.parametrize("name", ["serve", "train", "bench", slow("check"), slow("compile")])
+@pytest.mark.parametrize("name", ["serve", "train", "bench", slow("check"), slow("compile"), slow("report")])
 def test_a_command_has_its_own_help(name):
     assert specjax_command(name, "--help", without=()).stdout.startswith(f"usage: specjax {name} ")
 
