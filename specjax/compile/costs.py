@@ -91,7 +91,8 @@ def _vmem_bytes(kernel: JaxprEqn) -> int:
     total = 0
     for number, reference in enumerate(references):
         if reference.memory_space is None or str(reference.memory_space) == "vmem":
-            *outer, rows, lanes = [1, *reference.shape]
+            shape: tuple[int, ...] = (1, *reference.shape)
+            *outer, rows, lanes = shape
             registers = math.prod(outer) * cdiv(rows * reference.dtype.itemsize, 32) * cdiv(lanes, 128)
             total += registers * 4096 * (2 if number < first_scratch else 1)
     return total
