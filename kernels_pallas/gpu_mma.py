@@ -11,6 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import gpu_lanes as lanes
@@ -28,6 +29,12 @@ Tile = Float[Array, "64 _"]
 def padded_row(size: int) -> int:
     """The bytes from one row to the next in shared memory. An odd number of chunks puts eight rows in all banks."""
     return size + CHUNK
+
+
+def ring(stages: int, stage_bytes: int) -> Any:
+    """A block's shared memory."""
+    assert stages * stage_bytes <= SHARED_BYTES, "a larger card would hide that the smallest cannot run this"
+    return plgpu.SMEM((stages, stage_bytes), jnp.int8)
 
 
 def copy(

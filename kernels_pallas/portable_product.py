@@ -14,7 +14,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas import chip
@@ -200,8 +199,10 @@ def tuning_for(weight: Matrix, *, rows: int, tiles: int) -> Tuning:
     columns = 64 if outputs % 128 else 128
     layout = _layout(weight, columns=columns, rows=rows)
     steps = pl.cdiv(inputs, layout.DEPTH)
-    splits = min(3 * chip.multiprocessors() // (outputs // columns * tiles), steps // 4)
-    return Tuning(columns, splits=max(splits, 1), stages=min(mma.SHARED_BYTES // _stage_bytes(layout), 3))
+    # Widening takes many warps, and so small blocks. Plain weights only need their loads in flight.
+    resident, stages = (5, 2) if isinstance(weight, Quantised) else (2, 4)
+    splits = min(resident * chip.multiprocessors() // (outputs // columns * tiles), steps // 4)
+    return Tuning(columns, splits=max(splits, 1), stages=min(mma.SHARED_BYTES // _stage_bytes(layout), stages))
 
 
 def _block(
@@ -312,7 +313,7 @@ def product(
     sums = lanes.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(shape, x.dtype if is_whole else jnp.float32),
-        scratch_types=[plgpu.SMEM((tuning.stages, _stage_bytes(layout)), jnp.int8)],
+        scratch_types=[mma.ring(tuning.stages, _stage_bytes(layout))],
         grid=tuple(grid.values()),
         grid_names=tuple(grid),
         approx_math=False,

@@ -9,7 +9,7 @@ from kernels_pallas.quantised import Quantised
 
 __all__ = ["MOST_ROWS", "product", "unsupported"]
 
-MOST_ROWS = 256  # beyond which it pays to widen the weight once, for cuBLAS
+MOST_ROWS = 192  # beyond which it pays to widen the weight once, for cuBLAS
 
 
 def product(

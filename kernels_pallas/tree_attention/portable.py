@@ -2,8 +2,8 @@
 
 A row is one query head of one query. A block keeps some rows that share a key/value head in registers, and streams
 a share of their context past them: first the scratch keys, then the live pages. Its four warps each take 16 rows.
-If there are fewer rows they share out the keys instead, and if a head is too wide for one warp, its columns.
-A second launch merges the results that blocks and warps got from different keys.
+If a head is too wide for one warp, they all take the same 16 rows, and each sums a quarter of the columns.
+A second launch merges the results of the blocks that shared a context.
 """
 
 import functools
@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import chip
@@ -30,6 +29,7 @@ from kernels_pallas.tree_attention.portable_merge import merge
 
 _MAX_HEAD_DIM = 576  # a thread's share of the queries and their sums must fit in its registers
 _WIDEST_SUMS = 256  # of one warp
+_CHEAP_MERGE = 4096  # rows in all
 _COPIERS = 8  # threads that share a key
 _PASS = WARPGROUP // _COPIERS  # keys that the block copies at once
 
@@ -37,7 +37,6 @@ _PASS = WARPGROUP // _COPIERS  # keys that the block copies at once
 @dataclass(frozen=True)
 class Tuning:
     keys: int  # of a batch
-    key_warps: int  # that share out a batch
     splits: int  # blocks that share a context
     stages: int = 2  # batches in shared memory or on their way there
 
@@ -45,17 +44,17 @@ class Tuning:
 def tuning_for(*, contexts: int, rows: int, head_dim: int, planes: int) -> Tuning:
     """There is a context, with so many rows, for each request and key/value head."""
     keys = next(keys for keys in (64, 32, 16) if keys * planes * head_dim <= 32 * _MAX_HEAD_DIM or keys == 16)
-    key_warps = min(max(WARPS // pl.cdiv(rows, WARP_ROWS), 1), keys // 16, WARPS // _column_warps(head_dim))
-    blocks = contexts * pl.cdiv(rows, _tile_rows(head_dim, key_warps))
-    return Tuning(keys, key_warps, splits=min(max(2 * chip.multiprocessors() // blocks, 1), 32))
+    fills_card = 2 * chip.multiprocessors() // (contexts * pl.cdiv(rows, _tile_rows(head_dim)))
+    fewest = 4 if contexts * rows <= _CHEAP_MERGE else 1  # or one long context would hold up a whole batch
+    return Tuning(keys, splits=min(max(fills_card, fewest), 32))
 
 
 def _column_warps(head_dim: int) -> int:
     return 1 if head_dim <= _WIDEST_SUMS else WARPS
 
 
-def _tile_rows(head_dim: int, key_warps: int) -> int:
-    return WARP_ROWS * WARPS // (key_warps * _column_warps(head_dim))
+def _tile_rows(head_dim: int) -> int:
+    return WARP_ROWS * WARPS // _column_warps(head_dim)
 
 
 def padded_head_dim(head_dim: int, kv_heads: int) -> int:
@@ -165,17 +164,17 @@ class _Context:
                     pairs = [pair for word in words for pair in widening.widen_fp8(word, self.refs.q.dtype)]
                     lanes.store_shared(chunk, pairs)
 
-    def mask(self, batch: Array, scores: mma.Tile, *, first_key: Array, query: Array, starts: Array) -> mma.Tile:
-        """Hides what a query may not see of the batch's keys from `first_key` on. Most batches hide nothing."""
+    def mask(self, batch: Array, scores: mma.Tile, *, query: Array, starts: Array) -> mma.Tile:
+        """Sets the scores of the keys that a query may not see to -inf. Most batches hide nothing."""
         position = self.position(batch)
         is_scratch = batch < self.scratch_batches
 
         def apply() -> Array:
             words = []
             for later in range(0, scores.shape[1], WORD):
-                key = jnp.minimum(batch, self.scratch_batches - 1) * self.keys + first_key + later
+                key = jnp.minimum(batch, self.scratch_batches - 1) * self.keys + later
                 of_scratch = lanes.gather(self.refs.mask, query * self.refs.mask.shape[2] + lax.div(key, WORD))
-                first = position + first_key + later
+                first = position + later
                 of_cache = span_bits(starts - first, self.length - first)
                 words.append(jnp.where(is_scratch, of_scratch >> lax.rem(key, WORD), of_cache))
             return hide(scores, words)
@@ -189,18 +188,14 @@ def _kernel(*args: Ref, sizes: _Sizes, tuning: Tuning) -> None:
     refs = _Inputs(*inputs)
     requests, queries, heads, head_dim = refs.q.shape
     group = heads * head_dim // refs.k.shape[1]
-    tile_rows = _tile_rows(head_dim, tuning.key_warps)
-    own_keys = tuning.keys // tuning.key_warps
+    tile_rows = _tile_rows(head_dim)
     width = head_dim // _column_warps(head_dim)
 
     # The last tiles of a prefill chunk have the longest contexts, so they start first.
     request = requests - 1 - lax.axis_index("request")
     head = lax.axis_index("head")
     split = lax.axis_index("split")
-    share = lax.div(lanes.warp_index(), tile_rows // WARP_ROWS)  # among the warps that have the same rows
-    key_share = lax.rem(share, tuning.key_warps)
-    first_key = key_share * own_keys
-    first_column = lax.div(share, tuning.key_warps) * width
+    first_column = lax.rem(lanes.warp_index(), _column_warps(head_dim)) * width
 
     row = lax.axis_index("tile") * tile_rows + (lanes.row_numbers() & (tile_rows - 1))
     live = row < queries * group
@@ -212,10 +207,10 @@ def _kernel(*args: Ref, sizes: _Sizes, tuning: Tuning) -> None:
     context = _Context(refs, ring, request=request, head=head, sizes=sizes, keys=tuning.keys)
 
     def step(batch: Array, stage: Array, running: Softmax) -> Softmax:
-        keys = context.buffer(stage, 0) + first_key * context.stride
-        values = context.buffer(stage, sizes.planes - 1) + first_key * context.stride + 2 * first_column
-        (scores,) = mma.multiply_shared([mma.zeros(own_keys)], [q], keys, stride=context.stride, transposed=True)
-        scores = context.mask(batch, scores, first_key=first_key, query=query, starts=starts)
+        keys = context.buffer(stage, 0)
+        values = context.buffer(stage, sizes.planes - 1) + 2 * first_column
+        (scores,) = mma.multiply_shared([mma.zeros(tuning.keys)], [q], keys, stride=context.stride, transposed=True)
+        scores = context.mask(batch, scores, query=query, starts=starts)
         weights, running = running.admit(scores, sizes.log2_scale)
         sums = mma.multiply_shared(running.sums, [weights.astype(q.dtype)], values, stride=context.stride)
         return running._replace(sums=sums)
@@ -226,7 +221,7 @@ def _kernel(*args: Ref, sizes: _Sizes, tuning: Tuning) -> None:
         context.fetch, step, Softmax.empty([width]), begin=begin, end=end, stages=tuning.stages, landed=landed
     )
     out, log2_total = running.result(sizes.log2_scale)
-    place = (query_head * tuning.splits + split) * tuning.key_warps + key_share
+    place = query_head * tuning.splits + split
     lanes.scatter_rows(out_ref, place * head_dim + first_column, out.astype(out_ref.dtype), live=live)
     lanes.scatter_rows(totals_ref, place * 8, lanes.widen(log2_total, 8), live=live)  # the fewest that a store takes
 
@@ -251,7 +246,7 @@ def attend(
     rows = queries * heads // kv_heads
     tuning = tuning or tuning_for(contexts=requests * kv_heads, rows=rows, head_dim=head_dim, planes=planes)
     sizes = _Sizes(planes=planes, pages=pages, page_size=page_size, log2_scale=scale / math.log(2))
-    parts = tuning.splits * tuning.key_warps
+    parts = tuning.splits
     inputs = _Inputs(
         q=q,
         k=k.reshape(-1, width),
@@ -269,8 +264,8 @@ def attend(
             jax.ShapeDtypeStruct((requests * queries * heads, parts, head_dim), jnp.float32 if parts > 1 else q.dtype),
             jax.ShapeDtypeStruct((requests * queries * heads, parts, 8), jnp.float32),
         ),
-        scratch_types=[plgpu.SMEM((tuning.stages, planes, tuning.keys, mma.padded_row(2 * head_dim)), jnp.int8)],
-        grid=(requests, tuning.splits, kv_heads, pl.cdiv(rows, _tile_rows(head_dim, tuning.key_warps))),
+        scratch_types=[mma.ring(tuning.stages, planes * tuning.keys * mma.padded_row(2 * head_dim))],
+        grid=(requests, tuning.splits, kv_heads, pl.cdiv(rows, _tile_rows(head_dim))),
         grid_names=("request", "split", "head", "tile"),
         approx_math=True,
         kernel_name="portable_attention",

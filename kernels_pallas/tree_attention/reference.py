@@ -13,8 +13,10 @@ from kernels_pallas import chip
 from kernels_pallas.rounding import cdiv
 
 _BLOCK = 128  # cached positions gathered at a time, except on a GPU
-_GPU_BLOCK = 4608  # at most
-_GPU_BYTES = 2**28  # of a block's keys, values and scores
+# There every turn of a loop costs a dozen launches, so turns are few and large. Bytes count keys, values and scores.
+_GPU_BLOCKS = (4096, 2048, 1024, 512)
+_GPU_TURN_BYTES = 80 * 2**20
+_GPU_UNLOOPED_BYTES = 192 * 2**20  # whole tables that take no more, and are at most two blocks long, need no loop
 _GPU_PIECE = 128  # keys of one product, where there would otherwise be too few products to fill a card
 _LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
 
@@ -35,13 +37,26 @@ def unsupported(dtype: np.dtype, head_dim: int, page_size: int, planes: int, fp8
     return None
 
 
-def _block_size(positions: int, *, bytes_each: int) -> int:
-    """At every turn of a loop a GPU waits for the host, so it takes few blocks, which share the table evenly."""
+class _Turn(NamedTuple):
+    """What is gathered at a time."""
+
+    requests: int
+    positions: int
+    is_all: bool = False
+
+
+def _turn_for(batch: int, capacity: int, *, bytes_each: int) -> _Turn:
+    """`capacity` is the positions of a table's row, and `bytes_each` what one of those takes."""
     if not chip.is_gpu():
-        return _BLOCK
-    most = min(max(_GPU_BYTES // bytes_each, _BLOCK), _GPU_BLOCK) // _BLOCK
-    units = math.ceil(positions / _BLOCK)
-    return math.ceil(units / math.ceil(units / most)) * _BLOCK
+        return _Turn(batch, _BLOCK)
+    whole = math.ceil(capacity / _BLOCK) * _BLOCK
+    if whole <= 2 * _GPU_BLOCKS[0] and batch * whole * bytes_each <= _GPU_UNLOOPED_BYTES:
+        return _Turn(batch, whole, is_all=True)
+    room = _GPU_TURN_BYTES // bytes_each
+    requests = max(
+        size for size in range(1, batch + 1) if batch % size == 0 and (size == 1 or size * _GPU_BLOCKS[-1] <= room)
+    )
+    return _Turn(requests, next((size for size in _GPU_BLOCKS if requests * size <= room), _GPU_BLOCKS[-1]))
 
 
 def attend(
@@ -57,12 +72,45 @@ def attend(
     scale: float,
     partial: bool = False,
 ) -> Float[Array, "B Q H D"] | tuple[Float[Array, "B Q H D"], Float[Array, "B Q H 1"]]:
+    batch, queries, heads, _ = q.shape
+    _, planes, _, page_size, width = cache.shape
+    bytes_each = planes * width * q.dtype.itemsize + queries * heads * 4
+    turn = _turn_for(batch, page_table.shape[1] * page_size, bytes_each=bytes_each)
+    if turn.is_all:  # unless the gather seems to need q, XLA does every layer's at the start, and keeps them all
+        first = q.reshape(-1)[0]
+        layer = jnp.where((first > 1) & (first < 0), 0, layer)
+
+    def some(requests: tuple[Array, ...]) -> tuple[Array, Array]:
+        return _attend_together(*requests, cache=cache, layer=layer, scale=scale, turn=turn)
+
+    requests = (q, k, v, mask, page_table, starts, lengths)
+    if turn.requests == batch:
+        out, log_total = some(requests)
+    else:  # each group stops at its own longest context
+        groups = tuple(part.reshape(-1, turn.requests, *part.shape[1:]) for part in requests)
+        out, log_total = (part.reshape(batch, *part.shape[2:]) for part in jax.lax.map(some, groups))
+    return (out, log_total) if partial else out
+
+
+def _attend_together(
+    q: Float[Array, "B Q H D"],
+    k: Float[Array, "B M G D"],
+    v: Float[Array, "B M G D"],
+    mask: Bool[Array, "B Q M"],
+    page_table: Int[Array, "B W"],
+    starts: Int[Array, "B Q"],
+    lengths: Int[Array, "B"],
+    *,
+    cache: Float[Array, "L planes pages P GD"],
+    layer: Int[Array, ""],
+    scale: float,
+    turn: _Turn,
+) -> tuple[Float[Array, "B Q H D"], Float[Array, "B Q H 1"]]:
     batch, queries, heads, head_dim = q.shape
     kv_heads = k.shape[2]
     _, planes, pages, page_size, width = cache.shape
     grouped = q.reshape(batch, queries, kv_heads, -1, head_dim).swapaxes(1, 2)
-    capacity = page_table.shape[1] * page_size
-    block = _block_size(capacity, bytes_each=batch * (planes * width * q.dtype.itemsize + queries * heads * 4))
+    block = turn.positions
     few_products = chip.is_gpu() and batch * max(queries * heads // 64, kv_heads) < 128
 
     # Accelerators would otherwise round float32 operands to fewer bits.
@@ -110,14 +158,12 @@ def attend(
     zeros = jnp.zeros((*grouped.shape[:-1], 1), jnp.float32)
     nothing = _Softmax(peak=zeros + _LOWEST, total=zeros, out=jnp.zeros(grouped.shape, jnp.float32))
     running = accumulate(nothing, keys=k.swapaxes(1, 2), values=v.swapaxes(1, 2), visible=mask)
-    if chip.is_gpu() and block >= capacity:
+    if turn.is_all:
         peak, total, out = cached_block(0, running)
     else:
         blocks = cdiv((lengths[:, None] - origins).max(), block)
         peak, total, out = jax.lax.fori_loop(0, blocks, cached_block, running)
     total = jnp.where(total == 0, 1, total)
     out = (out / total).swapaxes(1, 2).reshape(q.shape).astype(q.dtype)
-    if not partial:
-        return out
     log_total = peak + jnp.log(total)
     return out, log_total.swapaxes(1, 2).reshape(*q.shape[:3], 1)

@@ -11,6 +11,7 @@ from kernels_pallas.backend import JAX_SUITS_GPU
 from kernels_pallas.delta_rule import Places, Tokens, through_tiles
 from kernels_pallas.experts import Rule, route, through_experts
 from kernels_pallas.linear import linear, project_qkv, split_heads
+from kernels_pallas.self_check import probes
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
 from tests.kernels.packed import FORMATS, packed_shapes
 from tests.support.marks import exhaustive, slow
@@ -22,8 +23,8 @@ def array(dtype, *shape):
     return jax.ShapeDtypeStruct(shape, dtype)
 
 
-def lowered(function, *args, **options):
-    traced = jax.jit(functools.partial(function, backend="gpu", **options)).trace(*args)
+def lowered(function, *args, backend="gpu", **options):
+    traced = jax.jit(functools.partial(function, backend=backend, **options)).trace(*args)
     return traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
@@ -177,6 +178,12 @@ def test_split_heads(head_dim, picks):
 
     operands = array("bfloat16", 300, 18 * head_dim), array("float32", 2, 300, head_dim // 2)
     assert "mosaic_gpu" in lowered(split, *operands, array("bfloat16", head_dim), array("int32", 384))
+
+
+@pytest.mark.parametrize("name", [name for name in probes() if name != "the 16-bit product"])
+def test_the_portable_kernels(name):
+    function, operands = probes()[name]
+    assert "mosaic_gpu" in lowered(function, *operands, backend="portable")
 
 
 def test_two_programs_share_a_kernel_so_that_it_compiles_once():

@@ -7,7 +7,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention, unsupported, write_cache
+from kernels_pallas import chip
+from kernels_pallas.tree_attention import (
+    cache_shape,
+    padded_head_dim,
+    reference,
+    tree_attention,
+    unsupported,
+    write_cache,
+)
 from kernels_pallas.tree_attention.gpu_outliers import outliers
 from tests.support.marks import exhaustive
 
@@ -135,6 +143,22 @@ def test_partial_results_come_with_their_denominators(name, backend):
     out, log_totals = tree_attention(*args, scale=CASES[name].head_dim ** -0.5, backend=backend, partial=True)
     np.testing.assert_allclose(np.float64(out), expected, atol=2e-2)
     np.testing.assert_allclose(np.exp(log_totals), totals, rtol=1e-2)
+
+
+@pytest.mark.parametrize(
+    "name, looped", [("uneven-batch", False), ("window", True), exhaustive("latent-long-of-many", True)]
+)
+def test_the_reference_in_a_gpus_large_blocks(name, looped, monkeypatch):
+    """Looped, there is room for one request's smallest block at a time."""
+    args, (expected, _) = build(CASES[name], "reference")
+    if looped:
+        monkeypatch.setattr(reference, "_GPU_UNLOOPED_BYTES", 0)
+        monkeypatch.setattr(reference, "_GPU_TURN_BYTES", 0)
+    with chip.tracing_for(chip.Card("a card", 100, "gpu")):
+        traced = jax.jit(lambda *args: reference.attend(*args, scale=CASES[name].head_dim ** -0.5)).trace(*args)
+        run = traced.lower(lowering_platforms=("cpu",)).compile()
+    assert ("while" in str(traced.jaxpr)) == looped
+    np.testing.assert_allclose(np.float64(run(*args)), expected, atol=2e-2)
 
 
 @pytest.mark.parametrize(

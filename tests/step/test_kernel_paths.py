@@ -54,19 +54,19 @@ def with_heads_of_128(source, folder):
 
 
 def check_near_ties(target, draft, options):
-    options = options | {"kernels": "pallas", "dtype": "bfloat16", "chunked_prefill_size": 64}
+    options = {"kernels": "pallas", "dtype": "bfloat16", "chunked_prefill_size": 64} | options
     settings = Settings(model_path=target, speculative_draft_model_path=draft, **options)
     prompts = [Prompt([{"role": "user", "content": c["question"]}], "", "") for c in expected(target)["cases"]]
     result = check(settings, prompts, max_new_tokens=96)
     parted = [request for request in result["requests"] if request["kind"] != "same"]
     print(len(result["requests"]), "requests, of which these differ:", parted, result["tokens_a_pass"])
-    assert result["settings"]["kernel_path"].startswith("Pallas")
+    assert "reference" not in result["settings"]["kernel_path"]
     assert result["lossless"], parted
     assert len(parted) <= 2, "ties are rare, so more suggest a small fault"
     assert result["tokens_a_pass"] > 2
 
 
-@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a GPU or a TPU")
 @pytest.mark.parametrize(
     "target, draft, options",
     [
@@ -82,7 +82,13 @@ def test_bfloat16_decoding_differs_from_plain_only_at_near_ties(target, draft, o
     check_near_ties(target, draft, options)
 
 
-@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+@pytest.mark.skipif(NATIVE != "gpu", reason="needs a Hopper GPU: other GPUs take the portable kernels in every test")
+def test_the_portable_kernels_differ_from_plain_only_at_near_ties():
+    options = {"kernels": "portable", "speculative_eagle_topk": 8, "max_running_requests": 4}
+    check_near_ties(QWEN, draft_path("dspark-deepspec"), options)
+
+
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a GPU or a TPU")
 def test_the_fused_products_differ_from_plain_only_at_near_ties(tmp_path):
     """`project_qkv` takes only heads of 128, and like `linear` at most 64 rows: so one request at a time."""
     target = with_heads_of_128(QWEN, tmp_path / "target")
@@ -90,7 +96,7 @@ def test_the_fused_products_differ_from_plain_only_at_near_ties(tmp_path):
     check_near_ties(target, draft, {"speculative_eagle_topk": 8, "max_running_requests": 1})
 
 
-@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a GPU or a TPU")
 def test_mixed_steps_give_the_stored_texts_but_at_near_ties(tmp_path):
     """The requests take turns to have logprobs and a bias of nothing."""
     target = with_heads_of_128(QWEN, tmp_path / "target")
@@ -126,7 +132,7 @@ def widened(name, backend):
     return target
 
 
-@pytest.mark.skipif(NATIVE == "reference", reason="needs a Hopper GPU or a TPU")
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a GPU or a TPU")
 @pytest.mark.parametrize("name", NAMES)
 def test_each_family_gives_the_references_logits_on_the_kernels(name):
     """After a prefill and a round. A few rows may differ, as rounding can give a token another expert."""
@@ -135,7 +141,7 @@ def test_each_family_gives_the_references_logits_on_the_kernels(name):
         target = widened(name, backend)
         config = target.config
         state, batch = prefilled(Pair(target, Drafter()), tokens[:, :150].tolist(), page_size=64)
-        assert state.cache.backend == backend and not state.cache.fallback
+        assert not any(getattr(part, "unsupported", None) for part in state.cache.states)
         assert (
             not config.parts(MoEConfig)
             or uses_kernel(NATIVE, target.stack.layers[-1].mlp.routed.down[...])

@@ -34,6 +34,8 @@ _GPU_OPTIONS = {
     "xla_gpu_dot_merger_threshold_mb": 0,
     "xla_disable_hlo_passes": "rematerialization",
 }
+# The reference's attention loops over the live context. Outside a command buffer, each turn would wait for the host.
+_LOOPS_ON_THE_GPU = {"xla_gpu_enable_command_buffer": "FUSION,CUBLAS,CUBLASLT,CUSTOM_CALL,CUDNN,CONDITIONAL,WHILE"}
 # With these, a TPU multiplies the rows that have arrived while a gather or a reduce-scatter moves the others.
 _TPU_OPTIONS = {
     "xla_tpu_all_gather_collective_matmul_mode": "post_spmd_conservative",
@@ -41,10 +43,11 @@ _TPU_OPTIONS = {
 }
 
 
-def compiler_options(platform: str) -> dict[str, Any] | None:
+def compiler_options(platform: str, *, loops: bool = False) -> dict[str, Any] | None:
     """Without those that the user has set."""
     given = f"{os.environ.get('XLA_FLAGS')} {os.environ.get('LIBTPU_INIT_ARGS')}"
-    options: dict[str, dict[str, Any]] = {"gpu": _GPU_OPTIONS, "tpu": _TPU_OPTIONS}
+    on_gpu = _GPU_OPTIONS | (_LOOPS_ON_THE_GPU if loops else {})
+    options: dict[str, dict[str, Any]] = {"gpu": on_gpu, "tpu": _TPU_OPTIONS}
     return {name: value for name, value in options.get(platform, {}).items() if name not in given} or None
 
 
@@ -62,6 +65,7 @@ class Device:
         self.sketch: tuple[Pair, State] = (traces.sketch(pair), spmd.abstract_state(pair, pool))
         self._mesh = jax.sharding.get_mesh()
         self._link = link
+        self._loops = pool.backend == "reference" and self._mesh.empty
         self.take_weights(pair)
         if self._mesh.empty:
             self._empty_state = functools.partial(_empty_state, jax.tree.structure(pair), pool)
@@ -86,7 +90,7 @@ class Device:
         num_helpers = traces.helpers()
         self._helpers = traces.Helpers(num_helpers)
         pool = ThreadPoolExecutor(min(traces.cores(), 16))
-        options = compiler_options(jax.default_backend())
+        options = compiler_options(jax.default_backend(), loops=self._loops)
 
         def lower(function: Callable[..., Any], args: tuple) -> Any:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)

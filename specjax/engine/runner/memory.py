@@ -16,6 +16,7 @@ from specjax.engine.runner.spmd import abstract_state, state_specs
 from specjax.errors import ConfigError
 from specjax.layers.cache import CacheConfig
 from specjax.layers.moe import MoEConfig
+from specjax.layers.packed import weight_format
 from specjax.layers.recurrent import RecurrentConfig
 from specjax.rounding import cdiv
 from specjax.step.held import StagedCacheConfig
@@ -26,6 +27,10 @@ SMALLER_STEPS = "lower max_running_requests or chunked_prefill_size"
 
 _HOST_CACHE = 3 * 2**30  # bytes of KV cache on a CPU, unless more is asked for
 _SLACK = 2**28  # bytes beside a program's own figure, for its inputs
+_LEAST_SCRATCH = 2**31  # bytes allowed for any step, however small
+_USEFUL_TOKENS = 4096  # that a refusal's advice must make room for
+_FREED_BY_SMALL_STEPS = 0.5  # of what grows with the batch and the chunk
+_FREED_BY_QUANTISING = {"fp8": 0.48, "int4": 0.72}  # of the layers' matrices
 _ROOM_FOR_MANY = 16 * 2**30  # bytes beside the weights. With less, a full batch of 256 would starve the cache
 _REMEMBERED = 8  # full batches that the prefix cache may hold on an accelerator
 _WINDOWS_KEPT = Fraction(1, 16)  # of the cached tokens, those that sliding layers keep for later prompts to go on from
@@ -138,11 +143,32 @@ def pool(settings: Settings, pair: Pair, sketch: CacheConfig, *, step: StepSizes
         )
         made = two_pools or made
     if made.pages < (useful if wanted else 1):
-        advice = f"lower max_total_tokens from {wanted}" if wanted and fit else "raise mem_fraction_static"
-        if memory.scratch or not fraction:
-            advice += f", or {SMALLER_STEPS}"
-        raise ConfigError(f"the weights leave memory for {made.pages * sketch.page_size} cached tokens: {advice}")
+        needed = min(useful, cdiv(_USEFUL_TOKENS, sketch.page_size)) * page_bytes + with_one_page - page_bytes
+        short = memory.used + needed - (memory.total - scratch)
+        if wanted and fit:
+            advice = f"lower max_total_tokens from {wanted}"
+            if memory.scratch or not fraction:
+                advice += f", or {SMALLER_STEPS}"
+        elif fraction and short <= 0:
+            advice = "raise mem_fraction_static, or leave it unset"
+        else:
+            advice = _remedies(pair, short, of_steps=scratch - _LEAST_SCRATCH + with_one_page)
+            advice += ", with mem_fraction_static unset" if fraction else ""
+        sizes = f"{memory.used / 2**30:.1f} of {memory.total / 2**30:.1f} GiB"
+        raise ConfigError(
+            f"the weights ({sizes}) leave memory for {made.pages * sketch.page_size} cached tokens: {advice}"
+        )
     return made
+
+
+def _remedies(pair: Pair, short: float, *, of_steps: int) -> str:
+    """Only those that would free `short` bytes. `of_steps` is what grows with the batch and the chunk."""
+    remedies = [SMALLER_STEPS] if short <= _FREED_BY_SMALL_STEPS * of_steps else []
+    if not weight_format(pair.target):
+        matrices = sum(_shard_bytes(leaf) for leaf in jax.tree.leaves(pair.target.stack) if leaf.ndim > 1)
+        enough = [name for name, share in _FREED_BY_QUANTISING.items() if short <= share * matrices]
+        remedies += [f"set quantization to {name}" for name in enough[:1]]
+    return ", or ".join([*remedies, "split the model over more devices with tp_size"])
 
 
 def scratch_bytes(settings: Settings, pair: Pair, sketch: CacheConfig, step: StepSizes) -> int:
@@ -157,7 +183,7 @@ def scratch_bytes(settings: Settings, pair: Pair, sketch: CacheConfig, step: Ste
     recurrent = config.parts(RecurrentConfig)
     if recurrent:  # a tile's work, or what each node holds in each layer until the commit
         values = max(values, recurrent[0].channels * max(step.chunk * 10, step.nodes * len(recurrent) * 2))
-    scratch = 4 * (logits * 3 + values // settings.tp_size) + 2**31
+    scratch = 4 * (logits * 3 + values // settings.tp_size) + _LEAST_SCRATCH
     experts = config.parts(MoEConfig)
     if experts and settings.ep_size > settings.tp_size:  # a row for each choice of each rank's tokens
         rows = settings.dp_size * max(step.chunk, step.nodes) * experts[0].experts_per_token

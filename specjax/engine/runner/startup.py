@@ -1,10 +1,11 @@
 """From settings to compiled programs, on one host or many."""
 
+import contextlib
 import dataclasses
 import logging
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 
@@ -52,8 +53,9 @@ def _start(
 ) -> tuple[loading.Loaded, Runner]:
     with jax.set_mesh(loading.mesh_for(settings)):
         start = time.perf_counter()
-        loaded = load()
-        pair = jax.block_until_ready(loaded.pair)
+        with _if_out_of_memory("for the weights: set quantization to fp8 or int4, or raise tp_size"):
+            loaded = load()
+            pair = jax.block_until_ready(loaded.pair)
         log.info("The weights took %.1f s", time.perf_counter() - start)
 
         def compiled(free: memory.Free) -> Runner:
@@ -75,14 +77,18 @@ def _start(
 
 
 def _warm_up(runner: Runner) -> Runner:
-    try:
+    with _if_out_of_memory(f"in a first step: lower mem_fraction_static, or {memory.SMALLER_STEPS}"):
         return runner.warm_up()
-    except jax.errors.JaxRuntimeError as error:
+
+
+@contextlib.contextmanager
+def _if_out_of_memory(advice: str) -> Iterator[None]:
+    try:
+        yield
+    except (jax.errors.JaxRuntimeError, ValueError) as error:  # an operation outside `jit` raises the second
         if "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        raise ConfigError(
-            f"the device ran out of memory in a first step: lower mem_fraction_static, or {memory.SMALLER_STEPS}"
-        ) from error
+        raise ConfigError(f"the device ran out of memory {advice}") from error
 
 
 def _describe(settings: Settings, pair: Pair, plan: Plan) -> None:
