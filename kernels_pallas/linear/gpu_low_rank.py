@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float
 
+from kernels_pallas import chip
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.gpu_lanes import TILE_ROWS, WARPGROUP, Ref, load_strip
 from kernels_pallas.linear.low_rank import LowRank
@@ -41,7 +42,7 @@ def shrink(
     rows, inputs = x.shape
     adapters, parts, rank, _ = low_rank.down.shape
     outputs = parts * rank
-    together = math.gcd(outputs, min(pl.next_power_of_2(pl.cdiv(rows * outputs, 2 * lanes.SMS)), 4))
+    together = math.gcd(outputs, min(pl.next_power_of_2(pl.cdiv(rows * outputs, 2 * chip.multiprocessors())), 4))
     layout = plgpu.Layout.WG_STRIDED((inputs,), vec_size=math.gcd(inputs // WARPGROUP, _VECTOR))
 
     def load(ref: Ref) -> Float[Array, "inputs"]:

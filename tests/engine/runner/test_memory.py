@@ -63,9 +63,9 @@ def test_a_refusal_gives_only_advice_that_works(gib, options, advised, cached_to
 
 
 def test_weights_that_do_not_fit_are_refused_with_advice(monkeypatch):
-    def load(*_):
+    def load(*_, **__):
         raise jax.errors.JaxRuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1.16GiB.")
 
-    monkeypatch.setattr(loading, "load_pair", load)
+    monkeypatch.setattr(loading, "load_all", load)
     with pytest.raises(ConfigError, match="ran out of memory for the weights: set quantization"):
         Engine(LLAMA)
