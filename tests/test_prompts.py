@@ -1,4 +1,5 @@
 import json
+import sys
 
 import pytest
 
@@ -127,3 +128,35 @@ def test_a_bad_tool_or_call_is_named(tools, call, message, tmp_path):
     record = {"tools": tools, "messages": [{"role": "assistant", "tool_calls": [call]}, ASK]}
     with pytest.raises(ConfigError, match=f"a.jsonl, line 1.*{message}"):
         read(tmp_path, "a.jsonl", json.dumps(record))
+
+
+def test_a_folder_is_read_in_the_order_of_its_shards(tmp_path, monkeypatch):
+    warnings = []
+    monkeypatch.setattr("specjax.prompts.log.warning", lambda text, *args: warnings.append(text % args))
+    for name in ("README.md", "_SUCCESS", ".hidden.json"):
+        (tmp_path / name).write_text("no prompts")
+    with pytest.raises(ConfigError, match="holds no file that ends in"):
+        read_prompts(tmp_path)
+    (tmp_path / "b.json").write_text(json.dumps(RECORDS[1:]))
+    (tmp_path / "a.jsonl").write_text(LINES[0])
+    assert [(prompt.category, prompt.messages) for prompt in read_prompts(tmp_path)] == WANTED
+    assert warnings == [f"Left out 1 entries of {tmp_path} that are not JSON or parquet, such as README.md"]
+
+
+def test_parquet_has_a_column_for_every_key_of_any_row(tmp_path):
+    parquet, pyarrow = pytest.importorskip("pyarrow.parquet"), pytest.importorskip("pyarrow")
+    rows = [dict.fromkeys(("turns", "category", "conversations")) | record for record in (*RECORDS[:2], {})]
+    file = tmp_path / "a.parquet"
+    parquet.write_table(pyarrow.Table.from_pylist(rows[:2]), file, row_group_size=1)
+    assert read(tmp_path, file.name, file.read_bytes()) == WANTED[:2]
+    with pytest.raises(ConfigError, match=r"cannot read \S+cut.parquet: "):
+        read(tmp_path, "cut.parquet", file.read_bytes()[:-9])
+    parquet.write_table(pyarrow.Table.from_pylist(rows), file)
+    with pytest.raises(ConfigError, match=r"a\.parquet, row 3: expected an object with one of"):
+        read_prompts(file)
+
+
+def test_parquet_without_its_library_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(ConfigError, match=r"needs pyarrow: pip install 'specjax\[train\]'"):
+        read(tmp_path, "a.parquet", b"")
