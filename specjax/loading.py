@@ -298,6 +298,8 @@ def load_all(
     adapt: Callable[[Weights], object] = draft_format.present if draft_format else lambda _: None
     if isinstance(drafter, Standalone):
         adapt = _read_model(as_trained(draft_config), draft, settings).adapt
+    elif isinstance(drafter, Mtp):
+        adapt = read_model(draft_config, draft).adapt
     return loaded(with_packed_head(_restricted(drafter, ids), of_the_draft), Reading.of(weights, adapt))
 
 

@@ -15,6 +15,7 @@ from specjax.drafters.exports import OWN_KEY, check_version
 from specjax.drafters.tree import Shape, Tree
 from specjax.errors import ConfigError
 from specjax.models.decoder import FINAL, Decoder
+from specjax.weights.checkpoint import short_name
 from specjax.weights.source import Weights
 
 # A drafter, or a class or function that makes one: from the loaded target, if it needs an argument.
@@ -66,7 +67,7 @@ def check_export(config: Mapping[str, Any], source: str) -> None:
 def fill_parameters(drafter: Drafter, weights: Weights) -> None:
     """Each keeps its dtype."""
     named = parameters(drafter)
-    values = {name: weights.take_exact(name, *parameter.shape) for name, parameter in named.items()}
+    values = {name: weights.take_exact(short_name(name), *parameter.shape) for name, parameter in named.items()}
     weights.finish()
     for name, parameter in named.items():
         parameter.set_value(values[name].astype(parameter.dtype))

@@ -18,6 +18,7 @@ from specjax.drafters.head import Head
 from specjax.drafters.own import parameters
 from specjax.errors import ConfigError
 from specjax.models.decoder import Decoder
+from specjax.step.forward import leave_the_kernels
 from specjax.training.files import write_drafter
 from specjax.training.objective import Batch, Frozen, Guesses, Model, Params
 
@@ -92,6 +93,7 @@ class OwnSpec:
         arrays = [params[name].astype(dtype) for name, dtype in self.dtypes]
         arrays += [frozen.tensors[f"#{number}"] for number in range(len(frozen.tensors))]
         drafter = nnx.merge(self.graph, *jax.tree.unflatten(self.structure, arrays))
+        leave_the_kernels(drafter)  # of a head that it has borrowed from an engine
         examples = Examples(
             tokens=batch.rows.tokens,
             positions=batch.rows.positions,

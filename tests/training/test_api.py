@@ -13,7 +13,9 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax
 
 import specjax
-from specjax import ConfigError, Shape
+from specjax import ConfigError, Shape, loading
+from specjax.config.settings import Settings
+from specjax.engine.runner.updates import Update
 from specjax.train import parse
 from specjax.training.folder import RunFolder
 from specjax.training.loop import train
@@ -27,16 +29,16 @@ SMALL = {"max_length": 160, "batch_size": 2, "micro_batch_size": 2, "anchors": 1
 
 
 class Heads(specjax.Drafter):
-    """Two linear maps from the feature before the root, under the target's head."""
+    """Two linear maps under the target's head. They are named `model`, which checkpoints drop from a name."""
 
     taps = (-1,)
 
     def __init__(self, target):
         self.head, self.hidden = target.head, target.config.hidden_size
-        self.maps = nnx.List([nnx.Linear(self.hidden, self.hidden, rngs=nnx.Rngs(seed)) for seed in range(2)])
+        self.model = nnx.List([nnx.Linear(self.hidden, self.hidden, rngs=nnx.Rngs(seed)) for seed in range(2)])
 
     def logits(self, feature):
-        return self.head(jnp.stack([linear(feature) for linear in self.maps], -2))
+        return self.head(jnp.stack([linear(feature) for linear in self.model], -2))
 
     def loss(self, examples):
         logits = self.logits(examples.at(examples.features, -1))
@@ -105,6 +107,10 @@ def test_an_export_serves_with_the_held_out_tokens_a_pass(pair, tmp_path):
     assert output == answer
     assert trained.tokens_a_pass == pytest.approx((len(output) - 1) / len(rounds))
     assert trained.tokens_a_pass > 2
+
+    untrained = loading.load_all(Settings(model_path=QWEN), Heads)
+    updated = Update(untrained, target=None, drafter=trained.folder).apply()
+    np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(own.drafter)) for own in (updated, served)))
 
 
 @pytest.mark.slow

@@ -35,7 +35,11 @@ def one(record, **options):
         {"input_ids": [5, 6, 7, 8, 9], "loss_mask": [0, 0, 1, 1, 1]},
         {"input_ids": [5, 6, 7, 8, 9, 4], "loss_mask": [0.0, 0.0, 1.0, 1.0, 1.0, 0.0]},
         {"input_ids": [5, 6, 7, 8, 9], "labels": [-100, -100, 7, 8, 9]},
-        {"input_ids": [0, 5, 6, 7, 8, 9, 0], "attention_mask": [0, 1, 1, 1, 1, 1, 0], "loss_mask": [False] * 3 + [True] * 4},
+        {
+            "input_ids": [0, 5, 6, 7, 8, 9, 0],
+            "attention_mask": [0, 1, 1, 1, 1, 1, 0],
+            "loss_mask": [False] * 3 + [True] * 4,
+        },
     ],
 )
 def test_every_way_to_give_ids(record):

@@ -8,6 +8,7 @@ from scipy.special import log_softmax, softmax
 import specjax
 from specjax import Shape
 from specjax.training.folder import RunFolder
+from specjax.weights.checkpoint import Checkpoint
 from tests.drafters.test_block_successors import VARIANTS
 from tests.support import direct
 from tests.support.checkpoints import PROMPT, draw, model_shapes, save
@@ -15,7 +16,6 @@ from tests.support.conformance import EOS, draft_path, expected, target_of
 from tests.support.draft_variants import EAGLES, MASK, STEPS, TARGET
 from tests.support.marks import exhaustive, slow
 from tests.support.rounds import run_rounds
-from specjax.weights.checkpoint import Checkpoint
 
 TEXT, PROMPT_LENGTH = PROMPT[:12], 5
 KEPT = 48  # half of the vocabulary, so that the selector sees some labels and not others
@@ -40,7 +40,7 @@ def p_eagle_logits(draft, streams, root, steps):
     return logits[:steps]
 
 
-@pytest.mark.parametrize("method", [slow("DFLASH2"), slow("DOMINO"), exhaustive("PEAGLE")])
+@pytest.mark.parametrize("method", [slow("DFLASH2"), exhaustive("DOMINO"), exhaustive("PEAGLE")])
 def test_the_loss_is_numpys_and_every_layer_trains(method, tmp_path):
     weights = draw(model_shapes(TARGET))
     target = direct.Direct(TARGET, weights)
@@ -85,7 +85,9 @@ def test_a_published_drafter_is_measured_as_it_serves_and_gets_better(name, tmp_
     def served(folder):
         pair = specjax.load(target_of(name), speculative_draft_model_path=folder)
         chain = Shape.chain(pair.drafter.shapes()[0].steps)
-        (output,), (rounds,), _ = run_rounds(pair, [hardest["prompt_ids"]], chain, max_new_tokens=96, stop_token_ids=[EOS])
+        (output,), (rounds,), _ = run_rounds(
+            pair, [hardest["prompt_ids"]], chain, max_new_tokens=96, stop_token_ids=[EOS]
+        )
         assert output == hardest["output_ids"]
         return (len(output) - 1) / len(rounds)
 

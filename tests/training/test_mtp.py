@@ -7,7 +7,9 @@ from safetensors.numpy import load_file
 from scipy.special import log_softmax, softmax
 
 import specjax
-from specjax import ConfigError, Shape
+from specjax import ConfigError, Shape, loading
+from specjax.config.settings import Settings
+from specjax.engine.runner.updates import Update
 from specjax.training.folder import RunFolder
 from tests.support import direct
 from tests.support.checkpoints import PROMPT, draw, model_shapes, save
@@ -35,7 +37,9 @@ def first_draft_loss(model, features, text):
     """The cross-entropy of each root's first draft against the target's distribution."""
     roots = range(len(PROMPT), len(text) - 1)
     logprobs = [log_softmax(direct.mtp(model, text[: root + 1], 1, features[:root])[0]) for root in roots]
-    return -np.mean([softmax(model.linear("lm_head", features[root])) @ own for root, own in zip(roots, logprobs, strict=True)])
+    return -np.mean(
+        [softmax(model.linear("lm_head", features[root])) @ own for root, own in zip(roots, logprobs, strict=True)]
+    )
 
 
 @pytest.mark.slow
@@ -51,6 +55,17 @@ def test_a_fine_tuned_layer_serves_and_is_accepted(name, tmp_path):
     assert output == answer
     assert len(tuned) <= 3 and len(untuned) >= 7
 
+    # An engine takes it in place of the target's own layer, and keeps it when the target is updated.
+    for draft, update in (
+        ({"speculative_algorithm": "NEXTN"}, None),
+        ({"speculative_draft_model_path": folder}, model),
+    ):
+        loaded = loading.load_all(Settings(model_path=model, **draft))
+        Update(loaded, target=None, drafter=folder).apply()
+        if update:
+            Update(loaded, target=update, drafter=None).apply()
+        np.testing.assert_equal(*(jax.device_get(jax.tree.leaves(own.drafter)) for own in (loaded.pair, after)))
+
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("name", FAMILIES)
@@ -64,9 +79,13 @@ def test_the_loss_is_numpys_and_a_rate_of_0_exports_the_checkpoints_tensors(name
     assert RunFolder(folder).metrics()[0]["loss"] == pytest.approx(wanted, rel=1e-4)
 
     exported = load_file(folder / "model.safetensors")
-    own = {key: x for key, x in tensors.items() if key.startswith(("mtp.", f"model.layers.{config['num_hidden_layers']}."))}
+    own = {
+        key: x for key, x in tensors.items() if key.startswith(("mtp.", f"model.layers.{config['num_hidden_layers']}."))
+    }
     assert all(".experts." in key for key in exported.keys() - own.keys())  # stacks are stored an expert at a time
-    assert all(".experts." in key or "embed_tokens" in key or "head.head" in key for key in own.keys() - exported.keys())
+    assert all(
+        ".experts." in key or "embed_tokens" in key or "head.head" in key for key in own.keys() - exported.keys()
+    )
     for key in own.keys() & exported.keys():
         np.testing.assert_allclose(np.float32(exported[key]), own[key], atol=1e-6, err_msg=key)
 
@@ -80,7 +99,9 @@ def test_a_mesh_gives_one_devices_steps(name, tmp_path):
     model, *_ = saved(name, tmp_path / "model")
     runs = []
     for size in (1, 2):
-        folder = fine_tune(model, tmp_path / str(size), PROMPT[:6], steps=3, learning_rate=0.01, dp_size=size, tp_size=size)
+        folder = fine_tune(
+            model, tmp_path / str(size), PROMPT[:6], steps=3, learning_rate=0.01, dp_size=size, tp_size=size
+        )
         runs.append([[record["loss"], record["gradient_norm"]] for record in RunFolder(folder).metrics()])
     np.testing.assert_allclose(runs[1], runs[0], rtol=1e-3)
 

@@ -26,6 +26,7 @@ from specjax.loading import Loaded
 from specjax.models.decoder import Decoder
 from specjax.step.state import Pair
 from specjax.weights.arrays import DELETED, Arrays, is_finite
+from specjax.weights.checkpoint import short_name
 from specjax.weights.refill import refresh, stored_weights
 from specjax.weights.replacement import Reading, Replacement
 from specjax.weights.sharding import put
@@ -114,7 +115,8 @@ class Update:
         source = _opened("target", given, self._loaded.target_reading)
         _present_head(source, target)
         yield from _read(target, source)
-        if isinstance(drafter, Mtp) and self._loaded.draft_reading:  # its tensors are among the target's, if at all
+        # An MTP layer's tensors are among the target's, if at all, unless a fine-tuned one serves from its own folder.
+        if self._loaded.settings.drafts_with_mtp and self._loaded.draft_reading:
             source.lay_out_as(self._loaded.draft_reading)
             if any(own.has_any_of(recipe) for _, recipe, own in stored_weights(drafter, source, lender=target)):
                 yield from _read(drafter, source, lender=target)
@@ -231,8 +233,9 @@ def _read_own_drafter(given: Path | Arrays, boxed: _BoxedDrafter, target: Decode
     borrowed = {id(weight) for weight in weights_in(target)}
     required = () if source.is_partial else parameters(boxed.drafter)
     for name, box in boxed.boxes.items():
-        if id(box) not in borrowed and (source.is_unread(name) or name in required):
-            yield _Change(box, put(box.shape, box.spec, source.open(name, box.shape, box.dtype)), source.source)
+        if id(box) not in borrowed and (source.is_unread(short_name(name)) or name in required):
+            read = source.open(short_name(name), box.shape, box.dtype)
+            yield _Change(box, put(box.shape, box.spec, read), source.source)
     source.finish()
 
 
