@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from specjax.attention import tree_attention
     from specjax.drafters.base import Context, Drafter, Run
     from specjax.drafters.tree import Shape, Tree
     from specjax.engine.engine import Engine
@@ -43,6 +44,7 @@ __all__ = [
     "register_family",
     "start",
     "train_drafter",
+    "tree_attention",
     "verify",
 ]
 
@@ -58,6 +60,7 @@ _MODULES = (
     "step.inputs",
     "step.forward",
     "loading",
+    "attention",
     "engine.engine",
     "training.api",
 )

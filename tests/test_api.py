@@ -56,7 +56,7 @@ MEMBERS = {
     CacheConfig: "slots context_length pages page_size",
     Pair: "target drafter",
     State: "history lengths live draft",
-    Round: "tokens counts accepted verified path",
+    Round: "tokens counts accepted verified path logprobs logits features",
     Request: "id prompt",
     Reply: "text output_ids meta_info",
     Stats: "prompt_tokens cached_tokens generation_tokens preemptions finished verify_passes draft_tokens "

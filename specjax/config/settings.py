@@ -109,6 +109,7 @@ class Settings(Checked):
     disable_logit_features: bool = setting(
         False, "start sooner, and refuse penalties, logit bias, minimum lengths, logprobs and grammars"
     )
+    enable_return_hidden_states: bool = setting(False, "let requests ask for the target's final hidden states")
     return_original_logprob: bool = setting(
         False, "logprobs of the model's raw logits, unless a request says otherwise"
     )
@@ -194,6 +195,8 @@ class Settings(Checked):
         if self.enable_lora not in (None, has_adapters):
             raise ConfigError("enable_lora goes with lora_paths: adapters are loaded only at the start")
         check_weight_version(self.weight_version)
+        if self.enable_return_hidden_states and self.disable_logit_features:
+            raise ConfigError("enable_return_hidden_states cannot go with disable_logit_features")
         self._check_method()
         self._check_options_of_the_method()
         self._check_mesh()

@@ -78,6 +78,7 @@ class Context:
     target_cache: Cache | None = None  # to be read only, by a drafter that attends to the target's own keys
     window_table: Int[Array, "B W"] | None = None  # of that cache's sliding layers, if they have their own pool
     penalties: Tallied | None = None  # which `rank` applies
+    accept: Callable[..., Any] | None = None  # a rule of the user's own, as a `jax.tree_util.Partial`
 
     @property
     def text_lengths(self) -> Int[Array, "B"]:

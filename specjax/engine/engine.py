@@ -33,6 +33,7 @@ from specjax.errors import ConfigError, EngineError, RequestError
 from specjax.layers.packed import weight_format
 from specjax.models.vision.images import Source
 from specjax.sampling.metadata import Processor
+from specjax.sampling.own_rule import Rule, check_rule
 from specjax.step.state import Pair
 from specjax.weights.arrays import Arrays
 from specjax.weights.sharding import as_served
@@ -46,6 +47,7 @@ class Engine:
     The keywords are the server's flags (see `Settings`). `drafter` is a `Drafter` of your own, or a function
     from the loaded target to one. `logits_processors` are JAX functions, which a request picks by name.
     `target_weights` and `draft_weights` map tensors' names to arrays, which stand in for a checkpoint's files.
+    `accept` is an acceptance rule to use in place of ours.
     """
 
     def __init__(
@@ -57,6 +59,7 @@ class Engine:
         target_weights: Arrays | None = None,
         draft_weights: Arrays | None = None,
         mesh: Mesh | None = None,
+        accept: Rule | None = None,
         progress: bool = False,
         **settings: Any,
     ) -> None:
@@ -69,6 +72,10 @@ class Engine:
         loading.prepare_jax()
         config = loading.target_config(self.settings)
         processors = check_processors(logits_processors or {}, self.settings, config)
+        if accept is not None:
+            if self.settings.nnodes > 1 or self.settings.distributed:
+                raise ConfigError("accept runs on one host only: the others could lack it")
+            check_rule(accept, vocab=config.vocab_size, rejection=self.settings.speculative_use_rejection_sampling)
         self.tokenizer = loading.load_tokenizer(self.settings)
         self.generation_config = loading.generation_config(self.settings)
         ends = sorted({*self.generation_config["eos_token_id"], self.tokenizer.eos_token_id} - {None})
@@ -80,7 +87,7 @@ class Engine:
         in_memory = loading.InMemory(target_weights, draft_weights)
         load = functools.partial(loading.load_all, self.settings, drafter, progress=progress, in_memory=in_memory)
         with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
-            loaded, runner = startup.lead(self.settings, load, progress=progress, processors=processors)
+            loaded, runner = startup.lead(self.settings, load, progress=progress, processors=processors, accept=accept)
         meanwhile.shutdown()  # not in a `with`, which would have Ctrl-C wait for it too
         self._served = ServedPair(loaded.pair, shared=drafter is not None)
         if not runner.plan.caching and not self.settings.disable_radix_cache:
@@ -271,6 +278,7 @@ class Engine:
             "weight_version": self._worker.gate.weight_version,
             "is_paused": self._worker.gate.is_paused,
             "is_memory_released": self._worker.gate.is_released,
+            "possibly_lossy": plan.accept is not None,
             "kernel_path": plan.kernels,
             "context_length": plan.pool.context_length,
             "max_total_tokens": plan.pool.pages * plan.pool.page_size,

@@ -150,7 +150,7 @@ class OutputProcessor:
                 emitted.pop()
                 failure = failed(_NAN)
                 self._ranks.schedulers[seq.rank].cache.forget(seq.cached_pages)
-            logprobs = _row_of(output.logprobs, row) if seq.request.logprobs else None
+            logprobs = _row_of(output.logprobs, row) if seq.request.wants_scores else None
             is_pass = isinstance(step, RoundInFlight) and seq.has_output and bool(emitted)
             runs.append(_Run(seq, emitted, logprobs, failure, is_pass, num_accepted[row], num_verified[row] - 1))
         return runs
@@ -216,14 +216,17 @@ class OutputProcessor:
     def _add_prompt_logprobs(self, tile: Tile, logprobs: Logprobs) -> None:
         seq = tile.seq
         request = seq.request
-        if not request.logprobs or not self._ranks.is_running(seq):
+        if not request.wants_scores or not self._ranks.is_running(seq):
             return
-        logprobs = Logprobs(*(part[: len(tile.tokens)] for part in logprobs))
-        if any(np.isnan(part).any() for part in logprobs):
+        logprobs = logprobs.at(slice(len(tile.tokens)))
+        if any(np.isnan(part).any() for part in logprobs if part is not None):
             self._ranks.schedulers[seq.rank].cache.forget(seq.cached_pages)
             self._end(request, failed(_NAN))
             return
-        request.logprobs.add_prompt(tile.start, logprobs)
+        if request.logprobs:
+            request.logprobs.add_prompt(tile.start, logprobs)
+        if request.hidden:
+            request.hidden.add_prompt(tile.start, np.asarray(logprobs.hidden))
         if tile.final and request.length >= request.limit:
             self._end(request, {"type": "length", "length": 0})
 
@@ -234,4 +237,4 @@ class OutputProcessor:
 
 def _row_of(logprobs: Logprobs | None, row: int) -> Logprobs:
     assert logprobs
-    return Logprobs(*(part[row] for part in logprobs))
+    return logprobs.at(row)

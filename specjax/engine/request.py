@@ -5,6 +5,10 @@ from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypedDict
 
+import numpy as np
+
+from specjax.engine import hidden_states
+from specjax.engine.hidden_states import HiddenStates
 from specjax.engine.inputs.grammar import Grammar
 from specjax.engine.logprobs import LogprobLists
 from specjax.engine.prediction import Prediction
@@ -36,6 +40,7 @@ class Request:
     grammar: Grammar | None = None
     prediction: Prediction | None = None
     logprobs: LogprobLists | None = None
+    hidden: HiddenStates | None = None
     original_logprobs: bool = False
     packs_logprobs: bool = False  # its parts hold `PackedLogprobs` in place of lists
     images: Mapping[int, PreparedImage] = field(default_factory=dict)  # by the position of their first token
@@ -64,6 +69,7 @@ class Request:
             "custom_params": params.custom_params,
             "min_new_tokens": params.min_new_tokens and self.stop_ids,
             "return_logprob": params.return_logprob,
+            "return_hidden_states": params.return_hidden_states,
             "prediction": params.prediction is not None,  # only those rounds verify what the host has seen
         }
         self.logits_feature = next((name for name in asks if asks[name]), params.grammar)  # the first that it uses
@@ -75,8 +81,14 @@ class Request:
 
     @property
     def first_unscored(self) -> int | None:
-        """The first position of the prompt whose logprobs are still due."""
-        return self.logprobs.first_unscored if self.logprobs else None
+        """The first position of the prompt whose logprobs or hidden state are still due."""
+        due = (own.first_unscored for own in (self.logprobs, self.hidden) if own)
+        return min((position for position in due if position is not None), default=None)
+
+    @property
+    def wants_scores(self) -> bool:
+        """Whether it takes anything of the `Logprobs` that come with its tokens."""
+        return bool(self.logprobs or self.hidden)
 
     @property
     def max_cached_tokens(self) -> int:
@@ -102,6 +114,8 @@ class Request:
         taken = len(self.output) - before
         if self.logprobs and logprobs:
             self.logprobs.add_output(run[:taken], logprobs)
+        if self.hidden and logprobs:
+            self.hidden.add_output(np.asarray(logprobs.hidden)[:taken])
         if self.prediction:
             self.prediction.follow(self.output, taken)
         return taken
@@ -141,6 +155,8 @@ class Request:
             meta |= self._versions()
         if self.logprobs:
             meta |= self.logprobs.take(self.packs_logprobs)
+        if self.hidden:
+            meta |= self.hidden.take(packed=self.packs_logprobs, final=self._ended)
         if self.prediction:
             meta["accepted_prediction_tokens"] = self.prediction.accepted
             meta["rejected_prediction_tokens"] = self.prediction.rejected
@@ -208,6 +224,11 @@ def refused(message: str) -> dict[str, Any]:
     return aborted(message) | {"status_code": 400}
 
 
+def grows(key: str) -> bool:
+    """Whether this entry of `meta_info` is a list of which each streamed part has only the new items."""
+    return key.endswith("_logprobs") or key == hidden_states.KEY
+
+
 def extend(reply: Reply, part: Reply) -> None:
     """Adds a streamed part to the reply so far."""
     reply["text"] += part["text"]
@@ -216,7 +237,7 @@ def extend(reply: Reply, part: Reply) -> None:
     reply["meta_info"] = dict(part["meta_info"])
     reply["meta_info"].pop("spec_accepted_drafts", None)
     for key, entries in part["meta_info"].items():
-        if not key.endswith("_logprobs"):
+        if not grows(key):
             continue
         if key in before:
             before[key] += entries

@@ -97,6 +97,10 @@ class Decoder(Deriving):
     def logits(self, stream: Float[Array, "*T hidden"]) -> Float[Array, "*T V"]:
         return softcapped(self.head(stream, self.norm, dtype=jnp.float32), self.config.logit_softcap)
 
+    def check_taps(self, taps: Sequence[int]) -> None:
+        if not all(FINAL <= tap <= self.config.layers for tap in taps):
+            raise RequestError(f"taps must be from {FINAL} to {self.config.layers}, got {list(taps)}")
+
     def features(self, output: StackOutput, taps: Sequence[int]) -> Float[Array, "T features"]:
         """The tapped streams, side by side."""
         tapped = [self.norm(output.streams[-1]) if tap == FINAL else output.streams[tap] for tap in taps]

@@ -18,6 +18,9 @@ from specjax.noise import Sampling
 from specjax.sampling.logits_processors import process_logits
 from specjax.sampling.logprobs import Logprobs, node_logprobs
 from specjax.sampling.metadata import SamplingMetadata
+from specjax.sampling.own_rule import by_rule
+
+_NO_LOGITS = "rejection sampling needs a chain that carries its draft logits"
 
 
 def sample_nodes(
@@ -29,7 +32,7 @@ def sample_nodes(
     draft_ids: Int[Array, "Vd"] | None,
 ) -> Int[Array, "B N"]:
     """The target's token after each node."""
-    choose_all = _on_whole_logits(_choices) if _is_rejecting(context, tree) else _choices
+    choose_all = _on_whole_logits(_choices) if _needs_whole_rows(context, tree) else _choices
     return choose_all(logits, tree, context, forward_batch, draft_ids)
 
 
@@ -58,9 +61,13 @@ def sample_processed_nodes(
             choices, metadata, raw=raw, processed=logits, context=context, forward_batch=forward_batch
         )
 
-    needs_whole_rows = metadata.processors or _is_rejecting(context, tree)
+    needs_whole_rows = metadata.processors or _needs_whole_rows(context, tree)
     run_all = _on_whole_logits(run) if needs_whole_rows else run
     return run_all(raw, tree, metadata, context, forward_batch, draft_ids)
+
+
+def _needs_whole_rows(context: Context, tree: Tree) -> bool:
+    return context.accept is not None or _is_rejecting(context, tree)
 
 
 def _is_rejecting(context: Context, tree: Tree) -> bool:
@@ -74,6 +81,9 @@ def _choices(
     forward_batch: ForwardBatch,
     draft_ids: Int[Array, "Vd"] | None,
 ) -> Int[Array, "B N"]:
+    if context.accept is not None:
+        draft_logits = _draft_logits(tree, draft_ids, logits.shape[1]) if _is_rejecting(context, tree) else None
+        return by_rule(_filtered(logits, context, forward_batch), tree, context=context, draft_logits=draft_logits)
     if _is_rejecting(context, tree):
         return by_rejection(logits, tree, context=context, forward_batch=forward_batch, draft_ids=draft_ids)
     return by_shared_noise(logits, context, forward_batch)
@@ -102,6 +112,21 @@ def _for_each_row(sampling: Sampling, forward_batch: ForwardBatch) -> Sampling:
     return jax.tree.map(lambda option: forward_batch.pack(jnp.repeat(option[:, None], nodes, 1)), sampling)
 
 
+def _filtered(logits: Float[Array, "T V"], context: Context, forward_batch: ForwardBatch) -> Float[Array, "B N V"]:
+    """With -inf for the tokens that top-k, top-p and min-p remove."""
+    cutoff = _cutoffs(logits, _for_each_row(context.sampling, forward_batch), context.backend)
+    return forward_batch.unpack(jnp.where(logits < cutoff[:, None], -jnp.inf, logits))
+
+
+def _draft_logits(chain: Tree, draft_ids: Int[Array, "Vd"] | None, vocab: int) -> Float[Array, "B S V"]:
+    """Under the target's ids."""
+    if chain.logits is None:
+        raise ValueError(_NO_LOGITS)
+    if draft_ids is None:  # not by `.at`, which over a whole array crashes XLA if ranks share the program
+        return jnp.pad(chain.logits, [(0, 0), (0, 0), (0, vocab - chain.logits.shape[2])], constant_values=-jnp.inf)
+    return jnp.full((*chain.logits.shape[:2], vocab), -jnp.inf).at[..., draft_ids].set(chain.logits)
+
+
 def by_shared_noise(logits: Float[Array, "T V"], context: Context, forward_batch: ForwardBatch) -> Int[Array, "B N"]:
     """Each node draws the token that plain decoding would draw there, so the tree cannot change the text."""
     sampling = _for_each_row(context.sampling, forward_batch)
@@ -122,11 +147,10 @@ def by_rejection(
     A node whose child was trimmed, or that has none, draws from p. Greedy requests take the argmax.
     """
     if chain.logits is None:
-        raise ValueError("rejection sampling needs a chain that carries its draft logits")
+        raise ValueError(_NO_LOGITS)
     batch, nodes = chain.tokens.shape
     vocab = logits.shape[1]
-    cutoff = _cutoffs(logits, _for_each_row(context.sampling, forward_batch), context.backend)
-    logits = forward_batch.unpack(jnp.where(logits < cutoff[:, None], -jnp.inf, logits))
+    logits = _filtered(logits, context, forward_batch)
     sampled = context.sampling.temperature[:, None, None] > 0
     temperature = jnp.where(sampled, context.sampling.temperature[:, None, None], 1)
 

@@ -20,6 +20,10 @@ class Logprobs(NamedTuple):
     top: Float[Array, "*rows top"]
     top_ids: Int[Array, "*rows top"]
     requested: Float[Array, "*rows ids"]  # of `token_ids_logprob`
+    hidden: Float[Array, "*rows hidden"] | None = None  # what the head read, in an engine that returns hidden states
+
+    def at(self, index: int | slice) -> "Logprobs":
+        return Logprobs._make(None if part is None else part[index] for part in self)
 
 
 def num_top_logprobs(vocab: int) -> int:
@@ -43,6 +47,14 @@ def compute_logprobs(
     picked = look_up(logits, jnp.concatenate([tokens[:, None], top_ids, ids], 1))
     token, top, requested = jnp.split((picked - peak) / temperature - log_total, [1, 1 + num_top], axis=1)
     return Logprobs(token=token[:, 0], top=top, top_ids=top_ids, requested=requested)
+
+
+def token_logprobs(
+    logits: Float[Array, "B Q V"], tokens: Int[Array, "B Q"], temperature: Float[Array, "B"]
+) -> Float[Array, "B Q"]:
+    """As a request gets them: at its temperature, or at 1 if it is greedy, and before top-k, top-p and min-p."""
+    scaled = (logits / jnp.where(temperature > 0, temperature, 1)[:, None, None]).reshape(tokens.size, -1)
+    return (look_up(scaled, tokens.reshape(-1, 1))[:, 0] - jax.nn.logsumexp(scaled, 1)).reshape(tokens.shape)
 
 
 def node_logprobs(

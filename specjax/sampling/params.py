@@ -5,7 +5,7 @@ import json
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral, Real
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from specjax.errors import RequestError
 from specjax.limits import (
@@ -22,7 +22,7 @@ from specjax.limits import (
     MAX_STOPS,
 )
 
-_GREEDY_BELOW = 1e-5  # a temperature at which float32 logits leave the noise nothing to decide
+GREEDY_BELOW = 1e-5  # a temperature at which float32 logits leave the noise nothing to decide
 GRAMMARS = ("json_schema", "regex", "ebnf", "structural_tag")
 
 
@@ -61,6 +61,7 @@ class SamplingParams:
     structural_tag: str | None = None
     grammar_after: str | None = None  # the grammar starts once the output holds this text
 
+    return_hidden_states: bool | Literal["last"] = False
     return_logprob: bool = False  # the options below count only with this one
     logprob_start_len: int = -1  # the first prompt token to score; -1 for none
     top_logprobs_num: int = 0
@@ -93,6 +94,10 @@ class SamplingParams:
         for name in switches:
             if not isinstance(getattr(self, name), bool):
                 raise RequestError(f"{name} must be true or false, got {getattr(self, name)!r}")
+        if not isinstance(self.return_hidden_states, bool) and self.return_hidden_states != "last":
+            raise RequestError(f'return_hidden_states must be true, false or "last", got {self.return_hidden_states!r}')
+        if self.return_hidden_states and self.max_new_tokens == 0:
+            raise RequestError("return_hidden_states needs max_new_tokens of at least 1")
 
         tidied = {
             "stop": _stops(self.stop),
@@ -117,7 +122,7 @@ class SamplingParams:
 
     @property
     def greedy(self) -> bool:
-        return self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
+        return self.temperature < GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
 
     @property
     def cache_scope(self) -> Hashable:

@@ -2,14 +2,14 @@
 
 from specjax import limits
 from specjax.engine.logprobs import entries_per_token
-from specjax.engine.request import Reply, Request, extend
+from specjax.engine.request import Reply, Request, extend, grows
 from specjax.errors import RequestError
 from specjax.sampling.params import SamplingParams
 from specjax.server.call import Call
 
 Update = dict[int, Reply]  # what each request has added, by its index in the call
 
-_FEWER = "ask for fewer tokens, choices, or logprobs for each token"
+_FEWER = "ask for fewer tokens, choices, or logprobs for each token; a hidden state's values count as logprobs"
 
 
 class Backlog:
@@ -23,12 +23,11 @@ class Backlog:
         self._output_entries = 0
         self._check_prompts()
         if call.is_cumulative or not call.stream:
-            params = [request.params for request in call.requests]
-            self._check_outputs(sum(_least_output(own) * entries_per_token(own) for own in params))
+            self._check_outputs(sum(_least_output(own.params) * _token_entries(own) for own in call.requests))
 
     def add(self, index: int, part: Reply) -> None:
         request = self._call.requests[index]
-        entries = len(part["output_ids"]) * entries_per_token(request.params)
+        entries = len(part["output_ids"]) * _token_entries(request)
         self._check_outputs(self._output_entries + entries)
         self._output_entries += entries
         self.size += len(part["output_ids"]) + entries
@@ -38,7 +37,7 @@ class Backlog:
         if not self._call.stream:
             extend(self.replies[index], part)
             return
-        figures = {key: value for key, value in part["meta_info"].items() if not key.endswith("_logprobs")}
+        figures = {key: value for key, value in part["meta_info"].items() if not grows(key)}
         extend(self.replies[index], Reply(text=part["text"], output_ids=part["output_ids"], meta_info=figures))
         if index in self._update:
             extend(self._update[index], part)
@@ -80,7 +79,17 @@ class Backlog:
 
 def _prompt_entries(request: Request) -> int:
     start = request.params.logprob_start_len
-    return 0 if start < 0 else max(len(request.prompt) - start, 0) * entries_per_token(request.params)
+    scored = 0 if start < 0 else max(len(request.prompt) - start, 0)
+    return scored * entries_per_token(request.params) + len(request.prompt) * _hidden_values(request)
+
+
+def _token_entries(request: Request) -> int:
+    return entries_per_token(request.params) + _hidden_values(request)
+
+
+def _hidden_values(request: Request) -> int:
+    """Each counts as a logprob."""
+    return request.hidden.values_per_token if request.hidden else 0
 
 
 def _least_output(params: SamplingParams) -> int:

@@ -37,8 +37,7 @@ def forward(
         raise RequestError(f"{tokens.shape[-1]} tokens are more than the target's context of {config.context_length}")
     if not isinstance(tokens, jax.core.Tracer) and int(tokens.max()) >= config.vocab_size:
         raise RequestError(f"tokens must be ids below {config.vocab_size}")
-    if not all(FINAL <= tap <= config.layers for tap in taps):
-        raise RequestError(f"taps must be from {FINAL} to {config.layers}, got {list(taps)}")
+    target.check_taps(taps)
     adapter = adapter_id(target.adapter_names, lora_path)
     return _forward(target, tokens, adapter or None, taps=tuple(taps))
 

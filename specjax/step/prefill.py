@@ -1,5 +1,7 @@
 """Reads a chunk of prompt tokens into both caches, and draws the first token of each prompt that it ends."""
 
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -10,15 +12,23 @@ from specjax.layers.batch import ForwardBatch
 from specjax.layers.image_table import ImageEmbeddings
 from specjax.layers.stack import StackOutput
 from specjax.sampling.accept import sample
-from specjax.sampling.logprobs import Logprobs, compute_logprobs
+from specjax.sampling.logprobs import Logprobs, compute_logprobs, token_logprobs
 from specjax.step.multimodal import images_among
 from specjax.step.state import Chunk, Pair, Round, State, emit
 
 
-def prefill_chunk(
-    pair: Pair, state: State, chunk: Chunk, *, logprob_ids: Int[Array, "B ids"] | None = None
-) -> tuple[State, Round]:
-    """Given `logprob_ids`, it also returns at each position the logprobs of those and of the next token."""
+class Wanted(NamedTuple):
+    """What a prefill returns beside the first tokens."""
+
+    logprobs: bool = False  # of those tokens
+    prompt_ids: Int[Array, "B ids"] | None = None  # at each position, the logprobs of these and of the next token
+    hidden_states: bool = False  # with the latter
+
+
+_TOKENS_ALONE = Wanted()
+
+
+def prefill_chunk(pair: Pair, state: State, chunk: Chunk, wanted: Wanted = _TOKENS_ALONE) -> tuple[State, Round]:
     forward_batch = batch_of_chunk(chunk)
     target_images, drafter_images = images_among(pair, state, forward_batch)
     output = pair.target(chunk.tokens, forward_batch, state.cache, image_embeddings=target_images)
@@ -29,7 +39,7 @@ def prefill_chunk(
         forward_batch=forward_batch,
         output=output,
         drafter_images=drafter_images,
-        logprob_ids=logprob_ids,
+        wanted=wanted,
     )
 
 
@@ -54,7 +64,7 @@ def take_in_chunk(
     forward_batch: ForwardBatch,
     output: StackOutput,
     drafter_images: ImageEmbeddings | None,
-    logprob_ids: Int[Array, "B ids"] | None = None,
+    wanted: Wanted = _TOKENS_ALONE,
 ) -> tuple[State, Round]:
     """All that follows the target's pass over a chunk."""
     batch = chunk.batch
@@ -87,17 +97,24 @@ def take_in_chunk(
 
     hidden = output.streams[-1]
     last = jnp.take_along_axis(forward_batch.unpack(hidden), chunk.counts[:, None, None] - 1, 1, mode="clip")
-    tokens = sample(target.logits(last[:, 0]), batch.sampling, ends, backend=backend)[:, None]
+    last_logits = target.logits(last[:, 0])
+    tokens = sample(last_logits, batch.sampling, ends, backend=backend)[:, None]
     if chunk.following is not None:
         is_given = chunk.following[:, None] >= 0
         tokens = jnp.where(is_given, chunk.following[:, None], tokens)
         batch = batch._replace(stop_ids=jnp.where(is_given, -1, batch.stop_ids))
-    logprobs = None
-    if logprob_ids is not None:
+    scores = None
+    if wanted.prompt_ids is not None:
         logits = target.logits(hidden)
-        logprobs = _prompt_logprobs(logits, chunk, forward_batch=forward_batch, ids=logprob_ids, backend=backend)
+        scores = _prompt_logprobs(logits, chunk, forward_batch=forward_batch, ids=wanted.prompt_ids, backend=backend)
+        if wanted.hidden_states:
+            scores = scores._replace(hidden=forward_batch.unpack(target.norm(hidden)))
 
     state, counts = emit(state, batch, roots=ends - 1, tokens=tokens, counts=jnp.where(chunk.final, 1, 0))
+    logprobs = None
+    if wanted.logprobs:
+        logprobs = token_logprobs(last_logits[:, None], tokens, batch.sampling.temperature)
+        logprobs = jnp.where(counts[:, None] > 0, logprobs, 0)
     return state, Round(
         tokens=tokens,
         counts=counts,
@@ -105,6 +122,7 @@ def take_in_chunk(
         verified=jnp.zeros_like(counts),
         path=jnp.zeros_like(tokens),
         logprobs=logprobs,
+        prompt_logprobs=scores,
     )
 
 

@@ -99,7 +99,7 @@ def forward_mixed(
 
 
 def process_nodes(
-    pair: Pair, state: State, requests: ProcessedRequests, *, rows: int, rejection: bool
+    pair: Pair, state: State, requests: ProcessedRequests, *, rows: int, rejection: bool, hidden_states: bool = False
 ) -> tuple[State, Logprobs]:
     """Holds these requests' choices, drawn from processed logits. Returns the logprobs of each of the `rows`."""
     held = _held(state)
@@ -110,11 +110,14 @@ def process_nodes(
     trees = batch_of_trees(tree, requests.batch, context, Packing.of_prefixes(requests.sizes, nodes, rows))
 
     held_rows = trees.pack(held.first_rows[requests.places, None] + jnp.arange(nodes))
-    logits = pair.target.logits(held.hidden.take(held_rows, 0, mode="clip"))
+    hidden = held.hidden.take(held_rows, 0, mode="clip")
+    logits = pair.target.logits(hidden)
     metadata = dataclasses.replace(requests.metadata, grammar_masks=held.grammar_masks[:rows])
     choices, logprobs = sample_processed_nodes(
         logits, tree, metadata, context=context, forward_batch=trees, draft_ids=pair.drafter.ids
     )
+    if hidden_states:
+        logprobs = logprobs._replace(hidden=pair.target.norm(hidden))
     places = jnp.where(requests.sizes > 0, requests.places, len(held.choices))
     return state._replace(held=held._replace(choices=held.choices.at[places].set(choices, mode="drop"))), logprobs
 

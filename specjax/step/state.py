@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Bool, Float, Int
 
 from specjax.drafters.base import Context, Drafter
@@ -58,6 +59,7 @@ class Batch(NamedTuple):
     window_table: Int[Array, "B W"] | None = None  # of the sliding layers, if the pool has window pages
     salt_tags: Int[Array, "B 2"] | None = None  # if the state keeps finished replies
     adapters: Int[Array, "B"] | None = None  # as in `ForwardBatch`. None leaves all adapters out of the program
+    accept: Partial | None = None  # a `Rule` in place of ours. Wrapped so, it is static
 
 
 class Chunk(NamedTuple):
@@ -80,7 +82,12 @@ class Round(NamedTuple):
     accepted: Int[Array, "B"]  # drafts that the target agreed with, even past that end
     verified: Int[Array, "B"]  # nodes that the target ran, counting the root
     path: Int[Array, "B Q"]  # the node that each token follows
-    logprobs: Logprobs | None = None  # [B, Q, ...]: in a prefill that was asked for them, of the prompt's next tokens
+
+    # The others are there only if the step was asked for them.
+    logprobs: Float[Array, "B Q"] | None = None  # of the tokens
+    logits: Float[Array, "B N V"] | None = None  # the target's, after each node
+    features: Float[Array, "B N features"] | None = None
+    prompt_logprobs: Logprobs | None = None  # [B, Q, ...]: of the next tokens of a chunk's prompts
 
 
 def init_state(pair: Pair, pool: CacheConfig) -> State:
@@ -124,6 +131,7 @@ def context_of(state: State, batch: Batch, rejection: bool) -> Context:
         images=batch.images,
         target_cache=state.cache,
         window_table=batch.window_table,
+        accept=batch.accept,
     )
 
 

@@ -10,6 +10,8 @@ from specjax.drafters.base import Context, Run
 from specjax.drafters.tree import Tree
 from specjax.layers.batch import ForwardBatch, Packing
 from specjax.layers.cache import Accepted, Pending
+from specjax.layers.stack import StackOutput
+from specjax.sampling import own_rule
 from specjax.sampling.accept import sample_nodes
 from specjax.step import planner
 from specjax.step.state import Batch, Pair, Round, State, context_of, emit
@@ -24,6 +26,9 @@ class SampledTree(NamedTuple):
     forward_batch: ForwardBatch
     features: Float[Array, "T features"]  # the target's, for the drafter
     pending: list[Pending]  # each of its layers'
+    # These two are not kept between the stages of a round.
+    output: StackOutput | None = None
+    logits: Float[Array, "T V"] | None = None
 
 
 class Path(NamedTuple):
@@ -50,6 +55,8 @@ def forward_tree(
         forward_batch=forward_batch,
         features=target.features(output, pair.drafter.taps),
         pending=output.pending,
+        output=output,
+        logits=logits,
     )
 
 
@@ -90,7 +97,10 @@ def batch_of_trees(tree: Tree, batch: Batch, context: Context, packing: Packing 
 def walk_tree(sampled: SampledTree, steps: int | None) -> Path:
     """Goes down from the root for as long as a child holds the target's choice. `steps` bounds the trees' depth."""
     tree = sampled.tree
-    nodes, length = walk(sampled.choices, tree.tokens, tree.parents, tree.size, backend=sampled.context.backend)
+    if sampled.context.accept is None:
+        nodes, length = walk(sampled.choices, tree.tokens, tree.parents, tree.size, backend=sampled.context.backend)
+    else:
+        nodes, length = own_rule.path_of(sampled.choices, tree.size)
     return Path(nodes if steps is None else nodes[:, : steps + 1], length)
 
 

@@ -77,6 +77,8 @@ def test_so_they_do_plainly_and_on_a_mesh(settings, tmp_path):
 def test_a_lone_request_has_its_adapter_in_a_fused_round(tmp_path):
     with start(tmp_path, max_running_requests=1, disable_logit_features=True) as engine:
         assert [engine.generate(PROMPT, own)["output_ids"] for own in PARAMS] == WANTED
+        engine.update_weights(QWEN)  # which leaves the adapters as they are
+        assert engine.generate(PROMPT, PARAMS[0])["output_ids"] == WANTED[0]
 
 
 def test_the_prefix_cache_tells_adapters_apart(http):

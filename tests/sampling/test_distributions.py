@@ -18,7 +18,9 @@ from specjax.models.decoder import Decoder
 from specjax.models.registry import read_config
 from specjax.step.state import Pair
 from specjax.weights.source import Weights
+from tests.support.marks import exhaustive, slow
 from tests.support.rounds import prefilled
+from tests.support.rules import block_verification, take_the_last_node
 
 BATCH, LENGTH = 2000, 4  # the first token comes from prefill, and three from rounds
 TARGET = np.array([[0.5, 0.3, 0.2], [0.1, 0.3, 0.6], [0.35, 0.45, 0.2]])
@@ -48,13 +50,15 @@ def pair_of(target=TARGET, draft=DRAFT, kind=Standalone):
     return Pair(bigram(target), kind(bigram(draft), 3))
 
 
-def draws(pair, shape, batches=10, budget=None, rejection=False, **options):
+def draws(pair, shape, batches=10, budget=None, rejection=False, accept=None, **options):
     """The texts, and the mean number of drafts that the first round accepted."""
     texts, options = [], {"temperature": 1.0, "max_new_tokens": LENGTH, "chunk_size": 1, "page_size": 8} | options
     for i in range(batches):
         state, batch = prefilled(pair, [[0]] * BATCH, sampling_seed=range(i * BATCH, (i + 1) * BATCH), **options)
         for step in range(LENGTH - 1):
-            state, done = specjax.decode_step(pair, state, batch, shape, budget=budget, rejection=rejection)
+            state, done = specjax.decode_step(
+                pair, state, batch, shape, budget=budget, rejection=rejection, accept=accept
+            )
             accepted = np.asarray(done.accepted).mean() if step == 0 else accepted
         texts.append(np.asarray(state.history)[:, 1:])
     return np.concatenate(texts), accepted
@@ -101,6 +105,23 @@ def test_rejection_is_lossless_under_the_planner_and_beside_greedy_requests():
     assert p_value(texts[sampled], TARGET) > FITS
     assert (texts[~sampled] == 0).all()
     assert 0.2 < accepted < 0.7
+
+
+@pytest.mark.parametrize("budget", [slow(None), exhaustive(int(2.2 * BATCH))])
+def test_block_verification_from_the_manual_is_lossless_and_accepts_more(budget):
+    texts, accepted = draws(pair_of(), CHAIN, 20, budget, rejection=True, accept=block_verification())
+    assert p_value(texts, TARGET) > FITS
+    if budget is None:  # the same drafts meet both rules
+        assert accepted > draws(pair_of(), CHAIN, 20, rejection=True)[1] + 0.05
+
+
+@pytest.mark.exhaustive
+def test_a_rule_sees_the_filtered_distribution_and_the_test_notices_a_lossy_one():
+    texts, _ = draws(pair_of(), CHAIN, rejection=True, accept=block_verification(), top_k=2)
+    table = TARGET * [[1, 1, 0], [0, 1, 1], [1, 1, 0]]
+    assert p_value(texts, table / table.sum(1, keepdims=True)) > FITS
+    assert p_value(draws(pair_of(), PLAIN, accept=take_the_last_node)[0], TARGET) > FITS
+    assert p_value(draws(pair_of(), TREE, accept=take_the_last_node)[0], TARGET) < FAILS
 
 
 class Peeking(Standalone):

@@ -51,14 +51,14 @@ def test_logits_are_transformers_and_the_gradient_is_the_slope(name, tmp_path):
     assert np.any(gradient.head.weight[...]) != target.tied
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_it_needs_no_kernel_and_runs_on_a_mesh_in_blocks(tmp_path, monkeypatch):
     monkeypatch.setattr(module, "MAX_SCORES", 2**13)
     with jax.set_mesh(specjax.make_mesh(tp=2)):
         check("gpt-oss", tmp_path, kernels="interpret")
 
 
-@pytest.mark.slow
+@pytest.mark.exhaustive
 def test_more_tiles_of_experts_than_one_step_takes_have_a_gradient(tmp_path, monkeypatch):
     monkeypatch.setattr(experts, "_AT_ONCE", 2)
     check("mixtral", tmp_path)

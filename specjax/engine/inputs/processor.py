@@ -8,6 +8,7 @@ from typing import Any
 
 from specjax.config.settings import Settings
 from specjax.engine import jobs
+from specjax.engine.hidden_states import HiddenStates
 from specjax.engine.inputs.encode import encode
 from specjax.engine.inputs.grammar import Grammars
 from specjax.engine.logprobs import LogprobLists
@@ -108,6 +109,7 @@ class InputProcessor:
                 text=self._text_stream(plain, params),
                 choice=choice,
                 logprobs=LogprobLists(params, plain, self._spell) if params.return_logprob else None,
+                hidden=self._hidden_states(params, len(ids)),
                 **shared,
             )
             for choice in choices
@@ -123,6 +125,14 @@ class InputProcessor:
             for request in requests:
                 request.grammar = grammar if request is requests[0] else grammar.copy()
         return requests
+
+    def _hidden_states(self, params: SamplingParams, length: int) -> HiddenStates | None:
+        if not params.return_hidden_states:
+            return None
+        if not self._plan.hidden_width:
+            raise RequestError("return_hidden_states needs an engine that has enable_return_hidden_states set")
+        only_last = params.return_hidden_states == "last"
+        return HiddenStates(prompt_length=length, width=self._plan.hidden_width, only_last=only_last)
 
     def _prediction(self, given: str | Sequence[int]) -> Prediction:
         if self._plan.rejection:

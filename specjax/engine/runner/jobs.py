@@ -73,6 +73,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
     def add(key: Key, step: programs.Step, *rows: int) -> None:
         """`rows` has a rank's for each input."""
         blanks = (layout.blank(plan.ranks * count) for layout, count in zip(step.inputs, rows, strict=True))
+        if isinstance(step, programs.Committing | programs.Process):
+            step = dataclasses.replace(step, accept=plan.accept)
         found[key] = (step, tuple(blanks))
 
     for program in plan.fused:
@@ -91,7 +93,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
         add(rows, programs.Prefill(sketch=sketch, inputs=(chunk,), output=first_tokens), rows)
     if plan.scoring_tiles:
         scores = transfers.prefill_output_layout(plan, vocab, scoring=True)
-        scoring = programs.Prefill(sketch=sketch, inputs=(chunk, transfers.logprob_ids_layout()), output=scores)
+        inputs = (chunk, transfers.logprob_ids_layout())
+        scoring = programs.Prefill(sketch=sketch, inputs=inputs, output=scores, hidden_states=bool(plan.hidden_width))
         add(SCORING, scoring, plan.scoring_tiles, plan.scoring_tiles)
 
     staged = (*plan.staged, *plan.predicting)
@@ -124,7 +127,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
         process = programs.Process(
             sketch=sketch,
             inputs=(transfers.processing_layout(plan),),
-            output=transfers.logprobs_layout(vocab),
+            output=transfers.logprobs_layout(plan, vocab),
+            hidden_states=bool(plan.hidden_width),
             rows=launch.rows,
             rejection=plan.rejection,
             processors=tuple(function for _, function in plan.processors),

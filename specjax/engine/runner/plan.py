@@ -20,6 +20,7 @@ from specjax.loading import resolve_backend
 from specjax.models.vision.images import MAX_IMAGE_TOKENS, MAX_IMAGES
 from specjax.rounding import cdiv
 from specjax.sampling.metadata import Processor
+from specjax.sampling.own_rule import Rule
 from specjax.step.held import StagedCacheConfig
 from specjax.step.pages import PageAxes, page_axes
 from specjax.step.state import Pair
@@ -51,6 +52,8 @@ class Plan:
     cheap_padding: int = 0  # empty rows of a mixed pass that cost less than a second pass
     page_axes: PageAxes | None = None  # if pages are copied, to keep a recurrent state where turns end
     turn_margin: int = 0  # then, the tokens before a prompt's end at which its state is kept
+    accept: Rule | None = None  # the user's rule, in place of ours
+    hidden_width: int = 0  # of the hidden states that come with logprobs, if any do
 
     @property
     def processor_names(self) -> list[str]:
@@ -88,7 +91,14 @@ class Plan:
         return [program for program in programs if program.batch == batch]
 
 
-def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, free: memory.Free | None = None) -> Plan:
+def make_plan(
+    settings: Settings,
+    pair: Pair,
+    chip: jax.Device | None = None,
+    free: memory.Free | None = None,
+    *,
+    accept: Rule | None = None,
+) -> Plan:
     """For this machine, or for a chip that is not here and would have `free` memory."""
     platform = (chip or jax.local_devices()[0]).platform
     cpu = platform == "cpu"
@@ -109,7 +119,8 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     predicting = () if settings.disable_logit_features or rejection else menu.predicting(decodes, cpu)
     widest = max(program.nodes for program in (*decodes, *predicting))
     nodes = max(program.budget for program in (*decodes, *predicting))
-    processing = () if settings.disable_logit_features else menu.processing(slots, widest, rejection=rejection, cpu=cpu)
+    by_grid = rejection or accept is not None  # either lays out a row of logits for every node
+    processing = () if settings.disable_logit_features else menu.processing(slots, widest, rejection=by_grid, cpu=cpu)
 
     backend, reason = resolve_backend(settings.kernels, chip)
     page_size = settings.page_size or (pair.target.config.page_size or PAGE_SIZES[platform]) * settings.cp_size
@@ -132,7 +143,7 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
     pool = memory.pool(settings, pair, sketch, step=largest, memory=free)
     if settings.fit_context_length and pool.pages * page_size < context:
         fitted = dataclasses.replace(settings, context_length=pool.pages * page_size, fit_context_length=False)
-        return make_plan(fitted, pair, chip, free)
+        return make_plan(fitted, pair, chip, free, accept=accept)
     stateless = not jax.tree.leaves(jax.eval_shape(lambda drafter: drafter.init(pool), pair.drafter))
     caching = not settings.disable_radix_cache and (stateless or pair.drafter.state_in_pages)
     has_long_pages = pair.target.config.parts(RecurrentConfig) and page_size > 2 * _TURN_MARGIN
@@ -155,6 +166,8 @@ def make_plan(settings: Settings, pair: Pair, chip: jax.Device | None = None, fr
         predicting=predicting,
         mixed=menu.mixed_passes(decodes, chunk=chunk, tile=tile, cpu=cpu),
         cheap_padding=tile if cpu else 6 * min(tile, 64),
+        accept=accept,
+        hidden_width=pair.target.config.hidden_size if settings.enable_return_hidden_states else 0,
     )
 
 

@@ -49,9 +49,10 @@ class FutureRound(NamedTuple):
             of_nodes = launch.output.wait()
             if along_paths is None:
                 along_paths = jax.tree.map(lambda x: np.zeros(output.path.shape + x.shape[1:], x.dtype), of_nodes)
+            both = list(zip(jax.tree.leaves(along_paths), jax.tree.leaves(of_nodes), strict=True))
             for row, root in launch.roots.items():
                 path = output.path[row, : output.num_emitted[row]]
-                for whole, part in zip(along_paths, of_nodes, strict=True):
+                for whole, part in both:
                     whole[row, : len(path)] = part[root + path]
         return output._replace(logprobs=along_paths)
 
@@ -62,7 +63,7 @@ class LogitsProcessing:
         self._slots = slots
         self._launch = launch
         self._layout = transfers.processing_layout(plan)
-        self._output = transfers.logprobs_layout(vocab)
+        self._output = transfers.logprobs_layout(plan, vocab)
         self._words = mask_words(vocab)
         # Kept, as fresh pages cost more than the copy. Masks are built only once the last round has come back.
         self._mask_buffers: dict[tuple[int, Processing], Buffer] = {}  # by the launch's number within its round
@@ -97,7 +98,7 @@ class LogitsProcessing:
         if masked:
             self._store_masks(size, number, masked)
         (logprobs,) = self._launch(size, self._describe(len(queues) * size.requests, taken))
-        wanted = {own.row: roots[own.row] for own in taken.values() if own.seq.request.logprobs}
+        wanted = {own.row: roots[own.row] for own in taken.values() if own.seq.request.wants_scores}
         return NodeLogprobs(FutureOutput(logprobs, self._output), wanted)
 
     def _store_masks(self, size: Processing, number: int, masked: list[tuple[int, Masks]]) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import Partial
 from jaxtyping import Array, Int
 
 from specjax.drafters.replies import ReplyPiece, with_piece
@@ -14,9 +15,10 @@ from specjax.engine.runner.menu import MixedPass, Program
 from specjax.engine.runner.transfers import DraftedTrees, HistoryPieces, RoundInput, StepOutput
 from specjax.sampling.logprobs import Logprobs
 from specjax.sampling.metadata import Processor
+from specjax.sampling.own_rule import Rule
 from specjax.step import stages
 from specjax.step.pages import PageAxes, copy_page
-from specjax.step.prefill import prefill_chunk
+from specjax.step.prefill import Wanted, prefill_chunk
 from specjax.step.state import Batch, Chunk, Pair, Round, State
 from specjax.step.steps import draft
 from specjax.step.verify import Path, SampledTree, commit_path, forward_tree, walk_tree
@@ -33,19 +35,27 @@ class Step:
     inputs: tuple[Layout, ...]
     output: Layout | None = None
     adapted: bool = False  # whether it applies the requests' LoRA adapters
+    accept: Rule | None = None
 
     @property
     def storable(self) -> bool:
-        return True
+        return self.accept is None  # which is the user's code
 
     def run(self, pair: Pair, state: State, *inputs: Any, **_: Any) -> tuple[State, Any]:
         """Takes one value for each of `inputs`."""
         raise NotImplementedError
 
+    def _told(self, part: Any) -> Any:
+        """A batch learns what is static in this program."""
+        if not _is_batch(part):
+            return part
+        accept = None if self.accept is None else Partial(self.accept)
+        return part._replace(adapters=part.adapters if self.adapted else None, accept=accept)
+
     def __call__(self, weights: list[Array], leaves: list[Array], *buffers: Array) -> tuple[list[Array], list[Array]]:
         pair, state = jax.tree.unflatten(jax.tree.structure(self.sketch), [*weights, *leaves])
         inputs = [layout.unpack(buffer) for layout, buffer in zip(self.inputs, buffers, strict=True)]
-        state, output = self.run(pair, state, *(inputs if self.adapted else _without_adapters(inputs)))
+        state, output = self.run(pair, state, *jax.tree.map(self._told, inputs, is_leaf=_is_batch))
         if self.output is None or output is None:
             return jax.tree.leaves(state), []
         return jax.tree.leaves(state), [self.output.pack(output)]
@@ -53,10 +63,14 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class Prefill(Step):
+    hidden_states: bool = False
+
     def run(
         self, pair: Pair, state: State, chunk: Chunk, logprob_ids: Int[Array, "B ids"] | None = None
     ) -> tuple[State, StepOutput]:
-        state, done = prefill_chunk(pair, state, chunk, logprob_ids=logprob_ids)
+        state, done = prefill_chunk(
+            pair, state, chunk, Wanted(prompt_ids=logprob_ids, hidden_states=self.hidden_states)
+        )
         return state, output_of(done)
 
 
@@ -131,14 +145,17 @@ class Process(Step):
     rows: int
     rejection: bool
     processors: tuple[Processor, ...]
+    hidden_states: bool = False
 
     @property
     def storable(self) -> bool:
-        return not self.processors  # which are the user's code
+        return super().storable and not self.processors  # which are the user's code too
 
     def run(self, pair: Pair, state: State, requests: stages.ProcessedRequests) -> tuple[State, Logprobs]:
         requests = requests._replace(metadata=dataclasses.replace(requests.metadata, processors=self.processors))
-        return stages.process_nodes(pair, state, requests, rows=self.rows, rejection=self.rejection)
+        return stages.process_nodes(
+            pair, state, requests, rows=self.rows, rejection=self.rejection, hidden_states=self.hidden_states
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -195,11 +212,8 @@ class StoreGrammarMasks(Step):
         return state._replace(held=state.held.with_masks(masks)), None
 
 
-def _without_adapters(inputs: list[Any]) -> list[Any]:
-    def without(part: Any) -> Any:
-        return part._replace(adapters=None) if isinstance(part, Batch) else part
-
-    return jax.tree.map(without, inputs, is_leaf=lambda part: isinstance(part, Batch))
+def _is_batch(part: Any) -> bool:
+    return isinstance(part, Batch)
 
 
 def output_of(done: Round) -> StepOutput:
@@ -209,5 +223,5 @@ def output_of(done: Round) -> StepOutput:
         num_accepted=done.accepted,
         num_verified=done.verified,
         path=done.path,
-        logprobs=done.logprobs,
+        logprobs=done.prompt_logprobs,
     )

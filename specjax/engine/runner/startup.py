@@ -17,25 +17,31 @@ from specjax.engine.runner.plan import Plan, make_plan
 from specjax.engine.runner.runner import Runner
 from specjax.errors import ConfigError
 from specjax.layers.packed import weight_format
+from specjax.sampling.own_rule import Rule
 from specjax.step.state import Pair
 
 log = logging.getLogger(__name__)
 
 
 def lead(
-    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple = ()
+    settings: Settings,
+    load: Callable[[], loading.Loaded],
+    *,
+    progress: bool,
+    processors: tuple = (),
+    accept: Rule | None = None,
 ) -> tuple[loading.Loaded, Runner]:
     """The weights, and a runner that is ready to serve. Other hosts follow host 0 until it closes, and then exit."""
     with compile_cache.maintained():
-        return _lead(settings, load, progress=progress, processors=processors)
+        return _lead(settings, load, progress=progress, processors=processors, accept=accept)
 
 
 def _lead(
-    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple
+    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple, accept: Rule | None
 ) -> tuple[loading.Loaded, Runner]:
     link = hosts.join(settings)
     try:
-        loaded, runner = _start(settings, load, progress=progress, processors=processors, link=link)
+        loaded, runner = _start(settings, load, progress=progress, processors=processors, accept=accept, link=link)
         if not link or link.leads:
             return loaded, _warm_up(runner)
         log.info("Following host 0")
@@ -49,7 +55,13 @@ def _lead(
 
 
 def _start(
-    settings: Settings, load: Callable[[], loading.Loaded], *, progress: bool, processors: tuple, link: Link | None
+    settings: Settings,
+    load: Callable[[], loading.Loaded],
+    *,
+    progress: bool,
+    processors: tuple,
+    accept: Rule | None,
+    link: Link | None,
 ) -> tuple[loading.Loaded, Runner]:
     with jax.set_mesh(loading.mesh_for(settings)):
         start = time.perf_counter()
@@ -59,7 +71,7 @@ def _start(
         log.info("The weights took %.1f s", time.perf_counter() - start)
 
         def compiled(free: memory.Free) -> Runner:
-            plan = dataclasses.replace(make_plan(settings, pair, free=free), processors=processors)
+            plan = dataclasses.replace(make_plan(settings, pair, free=free, accept=accept), processors=processors)
             _describe(settings, pair, plan)
             runner = Runner(pair, plan, progress=progress, link=link)
             runner.device.wait()
@@ -99,6 +111,8 @@ def _describe(settings: Settings, pair: Pair, plan: Plan) -> None:
     if plan.pool.window_pages:
         window_tokens = plan.pool.window_pages * plan.pool.page_size
         log.info("Sliding layers keep %d of them, in windows of %d", window_tokens, plan.pool.window)
+    if plan.accept:
+        log.warning("Drafts are judged by a rule of your own, so the output may not have the target's distribution")
     choice = "pinned to a" if settings.pinned else "tuned as it runs, up to a"
     if plan.decodes[0].shape.steps:
         log.info("Speculation: %s, %s %s", pair.drafter.name, choice, plan.decodes[0].shape)

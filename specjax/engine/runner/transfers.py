@@ -169,7 +169,7 @@ def image_places_layout(tokens: int) -> Layout[ImagePlaces]:
 
 def prefill_output_layout(plan: Plan, vocab: int, scoring: bool) -> Layout[StepOutput]:
     output = round_output_layout(1).fields
-    return Layout(output._replace(logprobs=_logprobs(vocab, plan.tile)) if scoring else output)
+    return Layout(output._replace(logprobs=_logprobs(plan, vocab, plan.tile)) if scoring else output)
 
 
 def round_output_layout(longest_run: int) -> Layout[StepOutput]:
@@ -188,16 +188,17 @@ def trees_layout(nodes: int) -> Layout[DraftedTrees]:
     return Layout(DraftedTrees(tokens=ints(nodes), parents=ints(nodes), size=ints()))
 
 
-def logprobs_layout(vocab: int) -> Layout[Logprobs]:
+def logprobs_layout(plan: Plan, vocab: int) -> Layout[Logprobs]:
     """A row for each node."""
-    return Layout(_logprobs(vocab))
+    return Layout(_logprobs(plan, vocab))
 
 
-def _logprobs(vocab: int, *positions: int) -> Logprobs:
+def _logprobs(plan: Plan, vocab: int, *positions: int) -> Logprobs:
     top = num_top_logprobs(vocab)
     return Logprobs(
         token=floats(*positions),
         top=floats(*positions, top),
         top_ids=ints(*positions, top),
         requested=floats(*positions, MAX_LOGPROB_IDS),
+        hidden=floats(*positions, plan.hidden_width) if plan.hidden_width else None,
     )

@@ -81,6 +81,8 @@ class ChoicesCall(Call):
         if self._body.prompt_logprobs is not None and first:
             scored = scored_tokens(part, "input", self._body.prompt_logprobs)
             choice["prompt_logprobs"] = map(self._ranked, scored)
+        if "hidden_states" in part["meta_info"]:
+            choice["hidden_states"] = part["meta_info"]["hidden_states"]
         if self._body.return_token_ids:
             choice["token_ids"] = part["output_ids"]
             if first:

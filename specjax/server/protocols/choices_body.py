@@ -51,6 +51,7 @@ class ChoicesBody(Generation):
     rid: Rid | None = None
     request_id: Rid | None = None
     metadata: Label = None
+    return_hidden_states: bool | Literal["last"] | None = None
     return_token_ids: bool | None = None
     return_token_sources: bool | None = None
     return_spec_tokens_details: bool | None = None
@@ -67,6 +68,8 @@ class ChoicesBody(Generation):
             params |= {"return_logprob": True, "top_logprobs_num": max(tops)}
         if self.prompt_logprobs is not None:
             params["logprob_start_len"] = 0
+        if self.return_hidden_states:
+            params["return_hidden_states"] = "last"
         return params
 
     def format_grammars(self) -> list[tuple[str, Any]]:

@@ -3,7 +3,7 @@
 from typing import Any
 
 from specjax.engine.engine import Engine
-from specjax.engine.request import Reply
+from specjax.engine.request import Reply, grows
 from specjax.errors import RequestError
 from specjax.limits import MAX_REQUESTS
 from specjax.server.call import Call, data_event, is_batch, prepare
@@ -17,6 +17,7 @@ _BESIDE_SAMPLING_PARAMS = (
     "top_logprobs_num",
     "token_ids_logprob",
     "return_text_in_logprobs",
+    "return_hidden_states",
     "priority",
     "cache_salt",
     "lora_path",
@@ -78,7 +79,7 @@ class _CumulativeReply:
         self._output_ids = _listed(self._output_ids, _inside(part["output_ids"]))
         figures = {}
         for key, value in part["meta_info"].items():
-            if key.endswith("_logprobs"):
+            if grows(key):
                 self._logprobs[key] = _listed(self._logprobs.get(key, ""), _inside(value))
             else:
                 figures[key] = value

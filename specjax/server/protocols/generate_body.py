@@ -1,6 +1,6 @@
 """The body of `/generate`."""
 
-from typing import Annotated, Any, ClassVar
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
@@ -22,7 +22,7 @@ class GenerateSampling(Sampling):
 
 
 class GenerateBody(WithImages):
-    NOT_BUILT: ClassVar = {"return_hidden_states": False, "return_routed_experts": False}
+    NOT_BUILT: ClassVar = {"return_routed_experts": False}
     text: str | List[str] | None = None
     input_ids: Annotated[List[int] | List[List[int]] | None, MAY_BE_IDS] = None
     image_data: str | List[str | List[str] | None] | None = Field(
@@ -36,6 +36,7 @@ class GenerateBody(WithImages):
     top_logprobs_num: int | List[int] | None = None
     token_ids_logprob: List[int] | List[List[int]] | None = None
     return_text_in_logprobs: bool | None = None
+    return_hidden_states: bool | Literal["last"] | List[bool | Literal["last"]] | None = None
     priority: int | List[int] | None = None
     cache_salt: str | List[str] | None = None
     lora_path: str | List[str | None] | None = None
