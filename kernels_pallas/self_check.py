@@ -11,12 +11,14 @@ import numpy as np
 
 from kernels_pallas.accept import choose, cutoffs, top_k, walk
 from kernels_pallas.backend import Backend
-from kernels_pallas.experts import through_experts
+from kernels_pallas.delta_rule import Places, Tokens, through_tiles
+from kernels_pallas.experts import Rule, route, through_experts
 from kernels_pallas.linear import linear, split_heads
 from kernels_pallas.quantised import pack
 from kernels_pallas.tree_attention import cache_shape, tree_attention
 
 TOLERANCE = 0.03  # of the largest result: several roundings to bfloat16
+NOT_PORTABLE = ("the 16-bit product", "the router", "the delta rule")  # the probes that only Hopper has a kernel for
 _COMPILER_OPTIONS = {"xla_gpu_autotune_level": 0, "xla_gpu_enable_triton_gemm": False}  # which would take the longest
 
 
@@ -26,7 +28,7 @@ class Probe(NamedTuple):
 
 
 def probes() -> dict[str, Probe]:
-    """Small calls that between them take every kind of instruction that the kernels have."""
+    """A small call of each op."""
     rng = np.random.default_rng(0)
 
     def normal(*shape: int, dtype: Any = jnp.bfloat16) -> np.ndarray:
@@ -56,6 +58,14 @@ def probes() -> dict[str, Probe]:
         drawn = choose(logits, ones, bounds, keys, backend=backend)
         return kept, drawn, top_k(logits, 4, backend=backend), walk(*tree, backend=backend)
 
+    def delta_rule() -> Probe:
+        q, k, v = normal(3, 1, 64, 2, 64, dtype=np.float32) / 12
+        beta, decay = rng.random((2, 1, 64, 2), np.float32)
+        places = Places._make(np.array(entry, np.int32) for entry in ([0], [[1]], [[63]]))
+        tokens = Tokens._make([q, k, v, beta, -0.1 * decay])
+        return Probe(through_tiles, (tokens, normal(2, 2, 64, 64, dtype=np.float32), places))
+
+    router = functools.partial(route, bias=None, rule=Rule(per_token=4, scoring="softmax", normalise=True))
     x = normal(3, 1024)
     tree = tuple(np.array([row], np.int32) for row in ([7, 9, 5, 1], [0, 8, 7, 5], [0, 0, 0, 2], 4))
     choices = rng.random((20, 4)).argsort(1)[:, :2].astype(np.int32)
@@ -69,6 +79,8 @@ def probes() -> dict[str, Probe]:
             functools.partial(split_heads, heads=4), (x, normal(2, 3, 64, dtype=np.float32))
         ),
         "the experts' product": Probe(experts, (normal(20, 256), choices, (normal(4, 256, 128), normal(4, 64, 256)))),
+        "the router": Probe(router, (normal(3, 64, dtype=np.float32),)),
+        "the delta rule": delta_rule(),
         "sampling": Probe(acceptance, (normal(3, 5000, dtype=np.float32), rng.integers(0, 99, (3, 2), np.int32), tree)),
     }
 
@@ -87,8 +99,9 @@ def _agrees(probe: Probe, backend: Backend) -> bool:
 
 def first_failure(backend: Backend) -> str | None:
     """What is wrong with this backend's kernels on the default device, or None. Lack of memory is raised."""
+    wanted = {name: probe for name, probe in probes().items() if backend == "gpu" or name not in NOT_PORTABLE}
     with ThreadPoolExecutor() as pool:  # whose threads compile side by side, and under no mesh
-        verdicts = {name: pool.submit(_agrees, probe, backend) for name, probe in probes().items()}
+        verdicts = {name: pool.submit(_agrees, probe, backend) for name, probe in wanted.items()}
     for name, verdict in verdicts.items():
         try:
             if not verdict.result():

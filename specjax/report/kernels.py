@@ -72,7 +72,7 @@ def compare(probe: Probe, backend: Backend) -> dict[str, Any]:
 def main(file: Path, kernels: str) -> None:
     """Adds to the JSON in `file`, and passes over the comparisons that it has."""
     found = json.loads(file.read_text())
-    backend, _ = loading.resolve_backend(kernels)
+    backend, _ = loading.resolve_backend(kernels, jax.local_devices()[0])  # even if they failed the check at start
     found["machine"] = machine(backend)
 
     def note(name: str, result: dict[str, Any]) -> None:

@@ -9,7 +9,7 @@ import pytest
 from kernels_pallas.backend import JAX_SUITS_GPU
 from kernels_pallas.experts import through_experts
 from kernels_pallas.linear import linear
-from kernels_pallas.self_check import probes
+from kernels_pallas.self_check import NOT_PORTABLE, probes
 from kernels_pallas.tree_attention import cache_shape, tree_attention
 from tests.kernels.packed import FORMATS, packed_shapes
 from tests.kernels.test_gpu_lowering import array
@@ -28,7 +28,7 @@ def kernels(function, *operands, backend="portable", **options):
 @pytest.mark.parametrize("name", list(probes()))
 def test_every_op_compiles(name, backend):
     function, operands = probes()[name]
-    assert kernels(function, *operands, backend=backend) or (name, backend) == ("the 16-bit product", "portable")
+    assert bool(kernels(function, *operands, backend=backend)) == (backend == "gpu" or name not in NOT_PORTABLE)
 
 
 def test_an_instruction_that_the_card_lacks_is_refused():

@@ -11,7 +11,7 @@ from kernels_pallas.backend import JAX_SUITS_GPU
 from kernels_pallas.delta_rule import Places, Tokens, through_tiles
 from kernels_pallas.experts import Rule, route, through_experts
 from kernels_pallas.linear import linear, project_qkv, split_heads
-from kernels_pallas.self_check import probes
+from kernels_pallas.self_check import NOT_PORTABLE, probes
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
 from tests.kernels.packed import FORMATS, packed_shapes
 from tests.support.marks import exhaustive, slow
@@ -180,7 +180,7 @@ def test_split_heads(head_dim, picks):
     assert "mosaic_gpu" in lowered(split, *operands, array("bfloat16", head_dim), array("int32", 384))
 
 
-@pytest.mark.parametrize("name", [name for name in probes() if name != "the 16-bit product"])
+@pytest.mark.parametrize("name", [name for name in probes() if name not in NOT_PORTABLE])
 def test_the_portable_kernels(name):
     function, operands = probes()[name]
     assert "mosaic_gpu" in lowered(function, *operands, backend="portable")
