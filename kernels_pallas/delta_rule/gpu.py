@@ -169,7 +169,9 @@ def _kernel(*args: Ref, matrices: Ref, ring: _Tile, operands: _Operands, arrived
         plgpu.barrier_wait(arrived.at[stage])
         tile = _Tile(*(buffer.at[stage] for buffer in ring))
         results, updates = _read(tile, matrix, operands)
-        out[index, :, own_values] = results.astype(out.dtype)
+        row = lanes.row_numbers()  # JAX 0.12.1 refuses a plain store of a 16-bit tile to global memory
+        offsets = (index * out.shape[1] + row) * out.shape[2] + own_values.start
+        lanes.scatter_rows(out, offsets, results.astype(out.dtype), live=row >= 0)
         after = functools.partial(_after, tile=tile, matrix=matrix, updates=updates, buffer=operands.faded)
 
         @pl.loop(0, pages.shape[1])
