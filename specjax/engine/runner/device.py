@@ -10,6 +10,7 @@ from typing import Any
 
 import jax
 import numpy as np
+import psutil
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 from tqdm.auto import tqdm
@@ -56,6 +57,20 @@ _FREE = "free the state"
 _MAKE = "make the state"
 
 
+_COMPILERS_A_CORE = 8  # for a GPU
+_COMPILER_MEMORY = 2**29  # bytes allowed for each
+
+
+def _compilers() -> int:
+    """How many programs are compiled at once."""
+    if jax.default_backend() != "gpu":
+        return min(traces.cores(), 16)
+    # XLA and Mosaic set LLVM's options differently, so each waits until no thread is in the other. Only with many
+    # programs under way does either have work for all cores.
+    fit_in_memory = psutil.virtual_memory().available // _COMPILER_MEMORY
+    return max(min(_COMPILERS_A_CORE * traces.cores(), fit_in_memory), 1)
+
+
 class Device:
     """Build it under the mesh, if there is one. All that it is told to do, the other hosts' are told too."""
 
@@ -89,8 +104,8 @@ class Device:
         folder = traces.folder()
         num_helpers = traces.helpers()
         self._helpers = traces.Helpers(num_helpers)
-        pool = ThreadPoolExecutor(min(traces.cores(), 16))
         options = compiler_options(jax.default_backend(), loops=self._loops)
+        pool = ThreadPoolExecutor(_compilers())
 
         def lower(function: Callable[..., Any], args: tuple) -> Any:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)
