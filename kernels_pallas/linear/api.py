@@ -1,7 +1,8 @@
 """The public entries of the products: checks, and the choice between a kernel and XLA.
 
 A kernel pays only while reading the weight is most of the cost. So the "gpu" backend takes its kernel where
-`uses_kernel` holds, and XLA's product elsewhere. Other GPUs and TPUs have a kernel only for packed weights.
+`uses_kernel` holds, and XLA's product elsewhere, but for a gated one that fills the card.
+Other GPUs and TPUs have a kernel only for packed weights.
 """
 
 import functools
@@ -105,6 +106,14 @@ def linear(
         if chosen in TPU_BACKENDS or (chosen == "portable" and len(x) <= kernel.MOST_ROWS):
             options = {} if chosen == "portable" else {"interpret": chosen == "tpu_interpret"}
             return reference.finish(kernel.product(x, weight, gain=gain, eps=eps, **options), **after)
+    elif backend == "gpu" and not isinstance(weight, Quantised) and bias is None and dtype == x.dtype == jnp.bfloat16:
+        rows, _ = reference.left_operand(x, weight, gain, eps)
+        tiles = implementation("linear", "gpu_gated")
+        if gated and residual is None and (width := tiles.strip_width(x, weight)):
+            return tiles.product(rows, weight, gate=activation, width=width)
+        if not gated and residual is not None and residual.dtype == dtype:
+            # In this form cuBLAS adds it. Without the barrier, each later norm would add up the stream anew.
+            return jax.lax.optimization_barrier(rows @ weight + residual)
     return reference.linear(x, weight, gain=gain, eps=eps, **after)
 
 

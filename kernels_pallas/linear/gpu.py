@@ -254,7 +254,7 @@ def linear(
         added = 0 if residual is None else load_strip(residual.at[row, columns])
 
         def finish(strips: list[Array]) -> None:
-            y = strips[0] if gate is None else _gated(gate, *strips)
+            y = strips[0] if gate is None else gated(gate, *strips)
             out[row, columns] = (y + added).astype(dtype)
 
         return finish
@@ -276,9 +276,7 @@ def linear(
     return y
 
 
-def _gated(
-    activation: Activation, gates: Float[Array, "width"], values: Float[Array, "width"]
-) -> Float[Array, "width"]:
+def gated(activation: Activation, gates: Float[Array, "*s"], values: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """Both activations are the gate times a sigmoid, as (1 + tanh(z)) / 2 is the sigmoid of 2z."""
     argument = gates
     if activation == "gelu_tanh":

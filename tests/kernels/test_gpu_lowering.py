@@ -191,3 +191,9 @@ def test_two_programs_share_a_kernel_so_that_it_compiles_once():
     texts = lowered(linear, *args), lowered(lambda x, w, backend: linear(2 * x, w, backend=backend), *args)
     first, second = (re.findall(r'kernel_hash = ".*?", ', text) for text in texts)
     assert len(first) == 1 and first == second
+
+
+@pytest.mark.parametrize("rows, takes_it", [(256, True), (1024, True), (200, False), (384, False)])
+def test_a_gated_product_of_many_rows_takes_its_kernel_if_the_tiles_fill_the_card(rows, takes_it):
+    text = lowered(linear, array("bfloat16", rows, 4096), array("bfloat16", 4096, 24576), gated=True)
+    assert ("gated_tiles" in text) == takes_it
