@@ -6,14 +6,14 @@ keys, then the live pages. With few tiles, a cluster of blocks shares each conte
 clusters would cost more than they save, so only a few very long contexts get them, in a second launch.
 A latent is too wide for one block's registers, so several blocks score it, and each sums a part of it. So
 is a head of 512. With many tiles of latents, `gpu_latent.py` has a block that scores them once.
-FP8 pages land in a ring of their own, and are widened into the one buffer that the products read.
+The tiles of a prompt go to `gpu_prompt.py`, if there are enough.
 """
 
 import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -25,19 +25,18 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import chip
 from kernels_pallas import gpu_lanes as lanes
-from kernels_pallas import gpu_widening as widening
-from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, Ref, RowExchange
+from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange
 from kernels_pallas.rounding import cdiv
-from kernels_pallas.tree_attention import gpu_latent
+from kernels_pallas.tree_attention import gpu_latent, gpu_prompt
+from kernels_pallas.tree_attention.gpu_context import KEYS, Context, FP8Context, Inputs, Job, Sizes
 from kernels_pallas.tree_attention.gpu_outliers import outliers
+from kernels_pallas.tree_attention.gpu_products import accumulate, place_queries, score
+from kernels_pallas.tree_attention.gpu_softmax import Softmax, pack_mask
 
-KEYS = 64  # taken at a time
 _OUTLIER_SPLITS = 8
 _FEWEST_LATENT_TILES = 64  # for `gpu_latent`. Fewer are better spread over more blocks
-_WORD = 32  # keys in one word of a mask
 _MAX_HEAD_DIM = {2: 512, 1: 576}  # by planes: the buffers of a larger head do not fit in shared memory
 _MAX_SUMS = 4  # spans of a result that a block's registers hold
-_LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
 
 
 @dataclass(frozen=True)
@@ -83,218 +82,6 @@ def unsupported(dtype: np.dtype, head_dim: int, page_size: int, planes: int, fp8
     return None
 
 
-class _Inputs(NamedTuple):
-    q: Ref  # [B, Q, H, D]
-    k: Ref  # [B, M, G * D]
-    v: Ref
-    cache: Ref  # [L * planes * pages * P, G * D]
-    mask: Ref  # [B, Q, words]
-    page_table: Ref
-    starts: Ref
-    layer: Ref
-    jobs: Ref  # a `_Job` for each place on the grid's first axis
-
-
-class _Job(NamedTuple):
-    """A request, and the cached positions that its queries see."""
-
-    request: Int[Array, "*jobs"]  # -1 for none
-    lowest_start: Int[Array, "*jobs"]
-    highest_start: Int[Array, "*jobs"]
-    length: Int[Array, "*jobs"]
-
-
-class _Sizes(NamedTuple):
-    pages: int
-    page_size: int
-    parts: int  # of a head's result, each summed by blocks of its own
-    log2_scale: float
-
-
-class _Softmax(NamedTuple):
-    peak: Float[Array, "64"]  # of the unscaled scores
-    total: Float[Array, "64"]
-    out: list[Float[Array, "64 64"]]  # this block's part of the head, a span at a time
-
-
-class _Context:
-    """The keys of one request and head as a list of batches, and the ring of buffers they pass through."""
-
-    REFILLS_EARLY = False  # whether a stage is free as soon as it has been received
-
-    def __init__(self, refs: _Inputs, job: _Job, *, head: Array, sizes: _Sizes, ring: Any, arrived: Ref):
-        self.refs = refs
-        self.request, lowest_start, self.highest_start, self.length = job
-        self.head = head
-        self.page_size = sizes.page_size
-        self.landing, self.operands = ring  # two views of the same buffers
-        self.arrived = arrived
-        self.plane_rows = sizes.pages * sizes.page_size
-        self.planes = self.landing.shape[1]
-        self.key_plane = self.planes * refs.layer[0] * self.plane_rows
-        self.scratch_batches = pl.cdiv(refs.k.shape[1], KEYS)
-        self.skipped = lax.div(lowest_start, KEYS)
-        self.batches = self.scratch_batches + jnp.maximum(lanes.ceil_div(self.length, KEYS) - self.skipped, 0)
-
-    def position(self, batch: Array) -> Array:
-        """The position of the first key of a cached batch."""
-        return (batch - self.scratch_batches + self.skipped) * KEYS
-
-    def _copy(self, sources: Sequence[Ref], destination: Ref, arrived: Ref) -> None:
-        """From some rows of the keys and of the values, into `destination`: [planes, spans, rows, span]."""
-        _, spans, _, size = destination.shape
-        for kind, source in enumerate(sources[: self.planes]):
-            for span in range(spans):
-                columns = pl.ds((self.head * spans + span) * size, size)
-                plgpu.copy_gmem_to_smem(source.at[:, columns], destination.at[kind, span], arrived)
-
-    def _fetch_scratch(self, batch: Array, stage: Array | int, arrived: Ref) -> None:
-        size = min(self.page_size, KEYS)
-
-        @pl.loop(0, KEYS // size)
-        def _piece(piece: Array) -> None:
-            # TMA fills the rows past the last scratch key with zeros.
-            rows = pl.ds(batch * KEYS + piece * size, size)
-            sources = (self.refs.k.at[self.request, rows], self.refs.v.at[self.request, rows])
-            self._copy(sources, self.landing.at[stage, :, :, pl.ds(piece * size, size)], arrived)
-
-    def _fetch_cached(self, batch: Array, stage: Array, ring: Ref) -> None:
-        refs = self.refs
-        size = min(self.page_size, KEYS)
-
-        @pl.loop(0, KEYS // size)
-        def _piece(piece: Array) -> None:
-            position = self.position(batch) + piece * size
-            entry = jnp.minimum(lax.div(position, self.page_size), refs.page_table.shape[1] - 1)
-            page = refs.page_table[self.request, entry]
-            row = self.key_plane + page * self.page_size + lax.rem(position, self.page_size)
-            sources = (refs.cache.at[pl.ds(row, size)], refs.cache.at[pl.ds(row + self.plane_rows, size)])
-            self._copy(sources, ring.at[stage, :, :, pl.ds(piece * size, size)], self.arrived.at[stage])
-
-    def fetch(self, batch: Array, stage: Array) -> None:
-        """Starts the copies of a batch of keys and values into a stage of the ring, at most a page at a time."""
-        pl.when(batch < self.scratch_batches)(lambda: self._fetch_scratch(batch, stage, self.arrived.at[stage]))
-        pl.when(batch >= self.scratch_batches)(lambda: self._fetch_cached(batch, stage, self.landing))
-
-    def receive(self, batch: Array, stage: Array) -> Ref:
-        """Waits for a batch, and returns it as [planes, spans, 64, 64]."""
-        plgpu.barrier_wait(self.arrived.at[stage])
-        return self.operands.at[stage]
-
-    def clear_dead_values(self, batch: Array, values: list[Ref]) -> None:
-        """A zero weight does not cancel a NaN, so values past the length are cleared as well as masked."""
-        live = self.length - self.position(batch)
-
-        @pl.when((batch >= self.scratch_batches) & (live < KEYS))
-        def _clear() -> None:
-            keep = lanes.widen(lanes.row_numbers(), SPAN) < live
-            for span in values:
-                span[...] = jnp.where(keep, span[...], 0)
-            plgpu.commit_smem()
-
-    def mask(self, batch: Array, scores: Array, *, starts: Array, scratch_words: list[Array]) -> Array:
-        """Sets the scores of the keys that a query may not see to -inf. Most cached batches have none."""
-        position = self.position(batch)
-        is_scratch = batch < self.scratch_batches
-
-        def apply() -> Array:
-            bit = 1 << plgpu.broadcasted_iota(jnp.int32, (TILE_ROWS, _WORD), 1, layout=TILE)
-            parts = []
-            for index, scratch_word in enumerate(scratch_words):
-                first = position + index * _WORD
-                cached_word = _low_bits(self.length - first) & ~_low_bits(starts - first)
-                word = lanes.widen(jnp.where(is_scratch, scratch_word, cached_word), _WORD)
-                parts.append(jnp.where(word & bit != 0, scores[:, index * _WORD :][:, :_WORD], -jnp.inf))
-            return jnp.concatenate(parts, axis=1)
-
-        at_edge = is_scratch | (position < self.highest_start) | (position + KEYS > self.length)
-        return lax.cond(at_edge, apply, lambda: scores)
-
-
-class _FP8Context(_Context):
-    """The ring has one stage. Pages are widened into it from `narrow`, and scratch keys copied when they are due."""
-
-    REFILLS_EARLY = True
-
-    def __init__(self, refs: _Inputs, job: _Job, *, narrow: Ref, scratch_arrived: Ref, **others: Any):
-        super().__init__(refs, job, **others)
-        self.narrow = narrow
-        self.scratch_arrived = scratch_arrived
-
-    def fetch(self, batch: Array, stage: Array) -> None:
-        pl.when(batch >= self.scratch_batches)(lambda: self._fetch_cached(batch, stage, self.narrow))
-
-    def receive(self, batch: Array, stage: Array) -> Ref:
-        lanes.sync_block()  # every warp has finished with the batch before
-
-        @pl.when(batch < self.scratch_batches)
-        def _scratch() -> None:
-            self._fetch_scratch(batch, 0, self.scratch_arrived)
-            plgpu.barrier_wait(self.scratch_arrived)
-
-        @pl.when(batch >= self.scratch_batches)
-        def _cached() -> None:
-            plgpu.barrier_wait(self.arrived.at[stage])
-            self._widen(stage)
-            plgpu.commit_smem()
-
-        return self.operands.at[0]
-
-    def _widen(self, stage: Array) -> None:
-        """A thread takes eight values at a time, so the block takes 1,024 bytes: a multiple of eight keys."""
-        _, planes, spans, _, size = self.narrow.shape
-        thread = lanes.thread_index()
-        key = lax.div(thread, size // 8)
-        chunk = lax.rem(thread, size // 8)
-        source = lanes.shared_address(self.narrow) + stage * (planes * spans * KEYS * size) + 8 * thread
-        wide = lanes.shared_address(self.landing, lanes.SWIZZLED)
-        destination = wide + (chunk >> 3) * (2 * KEYS * SPAN) + lanes.swizzled(key, chunk & 7)
-        for first in range(0, planes * spans * KEYS * size, KEYS * size):
-            keys = range(0, KEYS, 1024 // size)
-            loaded = [lanes.load_shared(source + (first + later * size), 2) for later in keys]
-            for later, words in zip(keys, loaded, strict=True):
-                pairs = [pair for word in words for pair in widening.widen_fp8(word, self.landing.dtype)]
-                lanes.store_shared(destination + 2 * (first + later * SPAN), pairs)
-
-
-def _low_bits(count: Int[Array, "*s"]) -> Int[Array, "*s"]:
-    """A word whose lowest `count` bits are set. The count may be negative, or larger than a word."""
-    return jnp.where(count >= _WORD, -1, (1 << jnp.clip(count, 0, _WORD - 1)) - 1)
-
-
-def _place_queries(q: Float[Array, "64 D"], tile: Ref) -> None:
-    # They cannot stay in registers: ptxas 13.0 reuses those of a wgmma operand that a loop never changes.
-    for span in range(tile.shape[0]):
-        tile[span] = q[:, span * SPAN : (span + 1) * SPAN]
-    plgpu.commit_smem()
-
-
-def _score(queries: Ref, keys: Ref) -> Float[Array, "64 64"]:
-    def multiply(scores: Ref) -> Array:
-        for span in range(keys.shape[0]):
-            plgpu.wgmma(scores, queries.at[span], keys.at[span].transpose((1, 0)))
-        return scores[...]
-
-    return pl.run_scoped(multiply, plgpu.ACC((TILE_ROWS, KEYS), jnp.float32))
-
-
-def _accumulate(running: _Softmax, scores: Float[Array, "64 64"], *, values: list[Ref], log2_scale: float) -> _Softmax:
-    peak = jnp.maximum(running.peak, scores.max(1))
-    fade = jnp.exp2((running.peak - peak) * log2_scale)
-    weights = jnp.exp2(scores * log2_scale - lanes.widen(peak * log2_scale, KEYS))
-    rounded = weights.astype(values[0].dtype)
-    total = running.total * fade + weights.sum(1)
-
-    def multiply(sums: list[Ref]) -> None:
-        for out, span in zip(sums, values, strict=True):
-            plgpu.wgmma(out, rounded, span)
-        plgpu.wgmma_wait(0)
-
-    faded = [out * lanes.widen(fade, SPAN) for out in running.out]
-    sums = pl.run_state(multiply)([plgpu.ACC.init(out) for out in faded])
-    return _Softmax(peak=peak, total=total, out=sums)
-
-
 def _merge(parts: list[Float[Array, "D"]], log2_totals: list[Float[Array, ""]]) -> tuple[Array, Array]:
     """Joins the results of the blocks that shared a context, each weighted by its softmax's denominator."""
     peak = functools.reduce(jnp.maximum, log2_totals)
@@ -306,23 +93,23 @@ def _merge(parts: list[Float[Array, "D"]], log2_totals: list[Float[Array, ""]]) 
 
 def _kernel(*args: Ref, outputs: Sequence[Ref] = (), **options: Any) -> None:
     """`args` are the inputs and, unless `outputs` has them, the output and for a partial result its denominators."""
-    num_inputs = len(_Inputs._fields)
-    refs = _Inputs(*args[:num_inputs])
-    job = _Job(*(refs.jobs[lax.axis_index("job"), field] for field in range(len(_Job._fields))))
+    num_inputs = len(Inputs._fields)
+    refs = Inputs(*args[:num_inputs])
+    job = refs.job(lax.axis_index("job"))
     pl.when(job.request >= 0)(lambda: _attend_block(refs, outputs or args[num_inputs:], job, **options))
 
 
 def _attend_block(
-    refs: _Inputs,
+    refs: Inputs,
     outputs: Sequence[Ref],
-    job: _Job,
+    job: Job,
     *,
     query_tile: Any,
     ring: Any,
     arrived: Ref,
     inbox: Ref = None,
     handover: Any = None,
-    sizes: _Sizes,
+    sizes: Sizes,
     tuning: Tuning,
     **fp8_buffers: Ref,
 ) -> None:
@@ -349,19 +136,15 @@ def _attend_block(
 
     # Load the queries, and start to fetch this block's share of the batches.
     query, offsets = locate(jnp.minimum(lanes.row_numbers(), live_rows - 1))
-    kind = _FP8Context if fp8_buffers else _Context
+    kind = FP8Context if fp8_buffers else Context
     context = kind(refs, job, head=head, sizes=sizes, ring=ring, arrived=arrived, **fp8_buffers)
     starts = lanes.gather(refs.starts, query)
 
-    def scratch_words_of(batch: Array) -> list[Array]:
-        word = query * refs.mask.shape[2] + jnp.minimum(batch, context.scratch_batches - 1) * (KEYS // _WORD)
-        return [lanes.gather(refs.mask, word + i) for i in range(KEYS // _WORD)]
-
     def masked_scores(batch: Array, stage: Array) -> Array:
-        scratch_words = scratch_words_of(batch)
+        scratch_words = context.scratch_words(batch, query)
         latents = context.receive(batch, stage).at[0]
         context.clear_dead_values(batch, [latents.at[span] for span in range(own_spans)])
-        return context.mask(batch, _score(query_tile, latents), starts=starts, scratch_words=scratch_words)
+        return context.mask(batch, score(query_tile, latents), starts=starts, scratch_words=scratch_words)
 
     if handover is not None:
         gpu_latent.attend_block(
@@ -383,19 +166,19 @@ def _attend_block(
     def _fill_ring(batch: Array) -> None:
         context.fetch(batch, batch - begin)
 
-    _place_queries(q, query_tile)
+    place_queries(q, query_tile)
 
-    def step(batch: Array, running: _Softmax) -> _Softmax:
+    def step(batch: Array, running: Softmax) -> Softmax:
         stage = lax.rem(batch - begin, tuning.stages)
-        scratch_words = scratch_words_of(batch)
+        scratch_words = context.scratch_words(batch, query)
         operands = context.receive(batch, stage)
         if context.REFILLS_EARLY:
             pl.when(batch + tuning.stages < end)(lambda: context.fetch(batch + tuning.stages, stage))
         values = [operands.at[context.planes - 1, first_span + i] for i in range(own_spans)]
         context.clear_dead_values(batch, values)
-        scores = _score(query_tile, operands.at[0])
+        scores = score(query_tile, operands.at[0])
         scores = context.mask(batch, scores, starts=starts, scratch_words=scratch_words)
-        running = _accumulate(running, scores, values=values, log2_scale=sizes.log2_scale)
+        running = accumulate(running, scores, values=values, log2_scale=sizes.log2_scale)
 
         def refill() -> None:
             lanes.sync_block()  # every warp has finished with the buffer
@@ -406,12 +189,8 @@ def _attend_block(
         return running
 
     # Fold the batches into an online softmax.
-    zeros = lanes.per_row(0, jnp.float32)
-    nothing = _Softmax(peak=zeros + _LOWEST, total=zeros, out=[lanes.widen(zeros, SPAN)] * own_spans)
-    peak, total, sums = lax.fori_loop(begin, end, step, nothing)
-    total = jnp.where(total == 0, 1, total)
-    out = jnp.concatenate(sums, axis=1) * lanes.widen(1 / total, width)
-    log2_total = peak * sizes.log2_scale + jnp.log2(total)
+    softmax = lax.fori_loop(begin, end, step, Softmax.empty([SPAN] * own_spans))
+    out, log2_total = softmax.result(sizes.log2_scale)
 
     # Every part of a head stores the same total, and as many copies of it as one store takes.
     if tuning.splits == 1:
@@ -437,12 +216,6 @@ def _attend_block(
 
     for turn, row in enumerate(exchange.owned_rows()):
         pl.when(row < live_rows)(functools.partial(store, turn, row))
-
-
-def _pack(mask: Bool[Array, "B Q M"]) -> Int[Array, "B Q words"]:
-    """The mask with one bit a key, padded to whole batches."""
-    bits = jnp.pad(mask, [(0, 0), (0, 0), (0, -mask.shape[2] % KEYS)]).reshape(*mask.shape[:2], -1, _WORD)
-    return (bits.astype(jnp.int32) << jnp.arange(_WORD, dtype=jnp.int32)).sum(-1, dtype=jnp.int32)
 
 
 def attend(
@@ -474,23 +247,29 @@ def attend(
         parts = 1
     tiles *= parts
     tuning = tuning or tuning_for(requests * kv_heads * tiles, rows, wide=parts > 1, fp8=fp8)
-    sizes = _Sizes(pages=pages, page_size=page_size, parts=parts, log2_scale=scale / math.log(2))
-    words = _pack(mask)
+    sizes = Sizes(pages=pages, page_size=page_size, parts=parts, log2_scale=scale / math.log(2))
+    words = pack_mask(mask)
 
-    def launch(chosen: Int[Array, "jobs"], tuning: Tuning, out_type: tuple = (), outputs: Sequence[Ref] = ()) -> Any:
-        if parts > 1 and cache.shape[1] == 2:  # shared memory holds one batch of such keys and values
-            tuning = replace(tuning, stages=1)
-        inputs = _Inputs(
+    def inputs_for(chosen: Int[Array, "jobs"]) -> Inputs:
+        return Inputs(
             q=q,
             k=k.reshape(requests, -1, width),
             v=v.reshape(requests, -1, width),
-            cache=cache.reshape(-1, width),
+            cache=cache.reshape(-1, min(page_size, KEYS), width),
             mask=words,
             page_table=page_table,
             starts=starts,
             layer=layer.reshape(1),
-            jobs=jnp.stack(_Job(chosen, starts.min(1)[chosen], starts.max(1)[chosen], lengths[chosen]), axis=1),
+            jobs=jnp.stack(Job(chosen, starts.min(1)[chosen], starts.max(1)[chosen], lengths[chosen]), axis=1),
         )
+
+    if not partial and gpu_prompt.suits(q, k, cache):
+        longest_first = jnp.argsort(starts.min(1) - lengths).astype(jnp.int32)
+        return gpu_prompt.attend(inputs_for(longest_first), sizes)
+
+    def launch(chosen: Int[Array, "jobs"], tuning: Tuning, out_type: tuple = (), outputs: Sequence[Ref] = ()) -> Any:
+        if parts > 1 and cache.shape[1] == 2:  # shared memory holds one batch of such keys and values
+            tuning = replace(tuning, stages=1)
         return lanes.kernel(
             functools.partial(_kernel, outputs=outputs, sizes=sizes, tuning=tuning),
             out_type=out_type,
@@ -503,7 +282,7 @@ def attend(
             thread_name="warpgroup",
             approx_math=True,
             kernel_name="tree_attention",
-        )(*inputs)
+        )(*inputs_for(chosen))
 
     out_type = [jax.ShapeDtypeStruct((q.size,), q.dtype)]
     if partial:
@@ -527,7 +306,7 @@ def attend(
 
 
 def _scratch(
-    q: Float[Array, "B Q H D"], cache: Float[Array, "L planes pages P GD"], sizes: _Sizes, tuning: Tuning, *, rows: int
+    q: Float[Array, "B Q H D"], cache: Float[Array, "L planes pages P GD"], sizes: Sizes, tuning: Tuning, *, rows: int
 ) -> dict[str, Any]:
     """A block's shared memory. `rows` is the number in use in a tile."""
     head_dim = q.shape[3]

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, WARPGROUP, Ref
+from kernels_pallas.tree_attention.gpu_context import Context
 
 WARPGROUPS = 3
 STAGES = 2
@@ -60,7 +61,7 @@ class Rows(NamedTuple):
 
 
 def attend_block(
-    context: Any,
+    context: Context,
     rows: Rows,
     *,
     q: Ref,
@@ -70,7 +71,7 @@ def attend_block(
     masked_scores: Callable[[Array, Array], Float[Array, "64 64"]],
     log2_scale: float,
 ) -> None:
-    """`context` is the keys' `gpu._Context`. `masked_scores(batch, stage)` waits for a batch, and scores it."""
+    """`context` is that of the keys. `masked_scores(batch, stage)` waits for a batch, and scores it."""
     out, *totals = outputs
     spans = query_tile.shape[0]
     group = lax.axis_index("warpgroup")

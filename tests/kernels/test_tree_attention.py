@@ -53,6 +53,9 @@ CASES = {
     "group-7-wide-scratch": Case((330,), 10, 256, heads=7, kv_heads=1, head_dim=160),
     "many-requests-head-128": Case((400, *range(3, 80, 10)), 20, 20, heads=16, kv_heads=4, page_size=32),
     "long-head-256": Case((900, 5), 16, 16, heads=8, head_dim=256),
+    "prompt": Case((0, 64, 128, 700, 191, 5), 64, 64, heads=32, kv_heads=8),
+    "prompt-page-16": Case((*range(0, 400, 23),), 40, 150, heads=20, kv_heads=4, head_dim=64, page_size=16, window=90),
+    "prompt-page-128": Case((300, *range(1, 200, 13)), 32, 32, heads=32, kv_heads=8, page_size=128, dtype="float16"),
     "latent": Case((150, 9), 5, 5, kv_heads=1, head_dim=576, planes=1),
     "latent-128-heads": Case((1100,), 4, 4, heads=128, kv_heads=1, head_dim=576, planes=1),
     "latent-batch": Case((0, *range(3, 300, 12)), 5, 5, heads=16, kv_heads=1, head_dim=576, planes=1, page_size=16),
@@ -117,7 +120,10 @@ def build(case, backend):
 
 @pytest.mark.parametrize(
     "name",
-    [exhaustive(name) if name.startswith("fp8-") or "tiles" in name or "512-" in name else name for name in CASES],
+    [
+        exhaustive(name) if name.startswith(("fp8-", "prompt")) or "tiles" in name or "512-" in name else name
+        for name in CASES
+    ],
 )
 def test_matches_a_direct_computation_or_says_why_it_cannot_run(name, backend):
     case = CASES[name]
