@@ -23,6 +23,7 @@ from specjax.config.settings import Settings
 from specjax.drafters import verifier
 from specjax.drafters.base import Drafter
 from specjax.drafters.block_layouts import CALIBRATION
+from specjax.drafters.default_format import pays_in_fp8
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.exports import as_trained
@@ -50,7 +51,7 @@ from specjax.weights.formats.base import Format
 from specjax.weights.hub import model_folder, read_json
 from specjax.weights.local import cache_home
 from specjax.weights.precision import draft_precision, target_precision
-from specjax.weights.quantised import Precision
+from specjax.weights.quantised import ON_LOAD, Precision
 from specjax.weights.replacement import Reading
 from specjax.weights.sharding import mesh_as_placed
 from specjax.weights.source import RandomWeights, Weights
@@ -219,7 +220,9 @@ def load_all(
     progress: bool = False,
     chip: jax.Device | None = None,
     in_memory: InMemory | None = None,
+    serving: bool = False,
 ) -> Loaded:
+    """For `serving`, a draft is quantised by default where that pays."""
     in_memory = _checked_arrays(in_memory or InMemory(), settings)
     draft = settings.speculative_draft_model_path
     if own is not None and (settings.speculative_algorithm or settings.speculative_drafter):
@@ -292,6 +295,9 @@ def load_all(
         return loaded(Drafter())
     log.info("Loading %s", draft)
     weights = open_draft()
+    if serving and draft_format is None and pays_in_fp8(settings, draft_config, weights=weights, target=target):
+        log.info("The drafter runs in FP8; --speculative-draft-model-quantization unquant keeps it as it is stored")
+        of_the_draft = dataclasses.replace(of_the_draft, on_load=ON_LOAD["fp8"], head=True)
     weights.precision = of_the_draft
     drafter = _load_draft(settings, draft_config, weights=weights, target=target)
     _warn_of_widening(weights)

@@ -85,7 +85,9 @@ class Engine:
         if ends and not self.settings.disable_logit_features:
             meanwhile.submit(grammars.index_vocabulary)  # if it fails, requests with a grammar are told why
         in_memory = loading.InMemory(target_weights, draft_weights)
-        load = functools.partial(loading.load_all, self.settings, drafter, progress=progress, in_memory=in_memory)
+        load = functools.partial(
+            loading.load_all, self.settings, drafter, progress=progress, in_memory=in_memory, serving=True
+        )
         with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
             loaded, runner = startup.lead(self.settings, load, progress=progress, processors=processors, accept=accept)
         meanwhile.shutdown()  # not in a `with`, which would have Ctrl-C wait for it too
