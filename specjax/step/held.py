@@ -52,7 +52,7 @@ class Held(NamedTuple):
     hidden: Float[Array, "R hidden"]  # leaving the target's last layer
     features: Float[Array, "R features"] | None  # None without taps: XLA crashes on an empty array that ranks share
     pending: tuple[HeldPending, ...]  # for each of the cache's states
-    choices: Int[Array, "slots N"]  # the token after each node, for the requests whose logits were processed
+    choices: Int[Array, "slots N"]  # the token after each node, for the requests that an earlier stage sampled
     grammar_masks: Int[Array, "rows words"]  # for the nodes whose logits are processed next
 
     def trees_of(self, requests: int, nodes: int) -> Tree:
@@ -98,6 +98,9 @@ class Held(NamedTuple):
                 dataclasses.replace(old, arrays=jax.tree.map(keep, old.arrays, *new)) for old, new in by_kind
             ),
         )
+
+    def with_choices(self, choices: Int[Array, "B N"]) -> "Held":
+        return self._replace(choices=_over_the_start(self.choices, choices))
 
     def with_masks(self, masks: Int[Array, "some words"]) -> "Held":
         return self._replace(grammar_masks=_over_the_start(self.grammar_masks, masks))

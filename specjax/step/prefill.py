@@ -56,6 +56,12 @@ def batch_of_chunk(chunk: Chunk) -> ForwardBatch:
     )
 
 
+def last_of_each_tile(
+    hidden: Float[Array, "T hidden"], chunk: Chunk, forward_batch: ForwardBatch
+) -> Float[Array, "B hidden"]:
+    return jnp.take_along_axis(forward_batch.unpack(hidden), chunk.counts[:, None, None] - 1, 1, mode="clip")[:, 0]
+
+
 def take_in_chunk(
     pair: Pair,
     state: State,
@@ -65,8 +71,9 @@ def take_in_chunk(
     output: StackOutput,
     drafter_images: ImageEmbeddings | None,
     wanted: Wanted = _TOKENS_ALONE,
+    drawn: Int[Array, "B"] | None = None,
 ) -> tuple[State, Round]:
-    """All that follows the target's pass over a chunk."""
+    """All that follows the target's pass over a chunk. The token after each tile may have been `drawn` already."""
     batch = chunk.batch
     target = pair.target
     backend = state.cache.backend
@@ -96,9 +103,8 @@ def take_in_chunk(
     )
 
     hidden = output.streams[-1]
-    last = jnp.take_along_axis(forward_batch.unpack(hidden), chunk.counts[:, None, None] - 1, 1, mode="clip")
-    last_logits = target.logits(last[:, 0])
-    tokens = sample(last_logits, batch.sampling, ends, backend=backend)[:, None]
+    last_logits = target.logits(last_of_each_tile(hidden, chunk, forward_batch))
+    tokens = (sample(last_logits, batch.sampling, ends, backend=backend) if drawn is None else drawn)[:, None]
     if chunk.following is not None:
         is_given = chunk.following[:, None] >= 0
         tokens = jnp.where(is_given, chunk.following[:, None], tokens)

@@ -17,13 +17,13 @@ from specjax.drafters.base import Context
 from specjax.drafters.penalties import Penalties
 from specjax.drafters.tree import Shape, Tree
 from specjax.layers.batch import ForwardBatch, Packing, join_rows
-from specjax.sampling.accept import sample_nodes, sample_processed_nodes
+from specjax.sampling.accept import sample, sample_nodes, sample_processed_nodes
 from specjax.sampling.logprobs import Logprobs
 from specjax.sampling.metadata import SamplingMetadata
 from specjax.step.given import GivenTokens, with_given_tokens
 from specjax.step.held import Held
 from specjax.step.multimodal import images_among
-from specjax.step.prefill import batch_of_chunk, take_in_chunk
+from specjax.step.prefill import batch_of_chunk, last_of_each_tile, take_in_chunk
 from specjax.step.propose import propose_trees
 from specjax.step.state import Batch, Chunk, Pair, Round, State, context_of
 from specjax.step.verify import SampledTree, batch_of_trees, packing_of, trim_trees
@@ -80,6 +80,7 @@ def forward_mixed(
     """One pass of the target over the held trees and a chunk of other requests' prompts. Returns what that emitted.
 
     Each tree takes `widths` of the `rows`, which is at most `nodes`, and the chunk's tokens follow without a gap.
+    If the trees are roots alone and the rule is ours, their choices are held too, so that the target's head is read only once.
     """
     context = context_of(state, batch, rejection=False)
     tree = trim_trees(_drafted(state, context, nodes, max_sizes=widths), state, context, budget=None)
@@ -94,8 +95,20 @@ def forward_mixed(
     output = pair.target(both.unpack(tokens), both, state.cache, image_embeddings=target_images)
 
     features = pair.target.features(output, pair.drafter.taps)
-    state = state._replace(held=_held(state).with_trees(tree).with_nodes(output, features, trees))
-    return take_in_chunk(pair, state, chunk, forward_batch=tiles, output=output, drafter_images=drafter_images)
+    held = _held(state).with_trees(tree).with_nodes(output, features, trees)
+    drawn = None
+    if nodes == 1 and batch.accept is None:
+        hidden = output.streams[-1]
+        of_roots = (trees.unpack(hidden)[:, 0], batch.sampling, context.lengths + 1)
+        of_tiles = (last_of_each_tile(hidden, chunk, tiles), chunk.batch.sampling, chunk.starts + chunk.counts)
+        last, sampling, positions = jax.tree.map(lambda *parts: jnp.concatenate(parts), of_roots, of_tiles)
+        sampled = sample(pair.target.logits(last), sampling, positions, backend=context.backend)
+        choices, drawn = jnp.split(sampled, [len(widths)])
+        held = held.with_choices(choices[:, None])
+    state = state._replace(held=held)
+    return take_in_chunk(
+        pair, state, chunk, forward_batch=tiles, output=output, drafter_images=drafter_images, drawn=drawn
+    )
 
 
 def process_nodes(
@@ -135,7 +148,7 @@ def sample_held(
 ) -> SampledTree:
     """The held trees, cut to `max_sizes`, with the token after each node. A request cut to 0 sits the round out.
 
-    `is_processed` is None if all requests are, which spares the target's head.
+    `is_processed` marks the requests whose choices are held already. None marks all, and spares the target's head.
     """
     held = _held(state)
     requests = len(batch.slots)

@@ -1,10 +1,11 @@
 """Prompts that are read in the same pass as other requests' trees, on every kind of layer and mesh."""
 
+import numpy as np
 import pytest
 
 from specjax import Engine
 from specjax.engine.runner import plan
-from tests.support.checkpoints import FAMILIES, PROMPT, save_model
+from tests.support.checkpoints import BASE, FAMILIES, PROMPT, draw, model_shapes, save, save_model
 from tests.support.families import GREEDY, REFERENCE, TREE, with_tokenizer
 from tests.support.marks import exhaustive
 from tests.support.staggered import one_after_another
@@ -51,3 +52,23 @@ def test_requests_that_join_a_running_batch_get_their_solo_ids(name, mesh, tmp_p
     assert outputs == [reply["output_ids"] for reply in alone]
     assert [prompts[index] + outputs[index] for index in (0, 2, 4)] == [text] * 3
     assert metas[0]["spec_correct_drafts_histogram"] == alone[0]["meta_info"]["spec_correct_drafts_histogram"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("cache, mesh", [("fp8", {}), exhaustive("auto", {"tp_size": 2, "dp_size": 2})], ids=str)
+def test_a_mixed_pass_draws_plain_requests_tokens_under_the_checkpoints_cache_scales(
+    cache, mesh, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(plan, "_buckets", lambda largest, cpu: (largest,))
+    config = BASE | FAMILIES["qwen3-yarn"] | {"num_hidden_layers": 1}
+    config["quantization_config"] = {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}
+    scales = {f"model.layers.0.self_attn.{letter}_scale": np.array(0.02, "f") for letter in "kv"}
+    folder = with_tokenizer(save(tmp_path, config, draw(model_shapes(config)) | scales))
+    prompts = [PROMPT, PROMPT[::-1], PROMPT[5:], PROMPT[:9], PROMPT[3:], PROMPT[:4]]
+    options = [{}, {"temperature": 1.5, "sampling_seed": 7}, {"repetition_penalty": 3}] * 2
+    params = [GREEDY | own for own in options]
+    with Engine(folder, dtype="float32", kv_cache_dtype=cache, **SIZES, **mesh) as engine:
+        outputs, _ = one_after_another(engine, prompts, params)
+        assert engine._worker.loop.totals.mixed >= 4
+        assert engine.flush_cache(60)
+        assert outputs == [engine.generate(*request)["output_ids"] for request in zip(prompts, params, strict=True)]

@@ -119,8 +119,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
             sketch=sketch, inputs=one_round, output=output, program=program, rejection=plan.rejection
         )
         add(finish_key(program), finish, program.batch)
-        # A model's own penalty applies to every request. On the reference backend, one program serves both ways.
-        if plan.processing and program.nodes == 1 and plan.pool.backend != "reference":
+        # For mixed passes, and a model's own penalty. On the reference backend, one program serves both ways.
+        if (plan.processing or plan.mixed) and program.nodes == 1 and plan.pool.backend != "reference":
             add(processed_finish_key(program), dataclasses.replace(finish, all_processed=True), program.batch)
 
     for launch in plan.processing:

@@ -52,6 +52,7 @@ class Begun(NamedTuple):
     inputs: Buffer
     trees: FutureOutput[DraftedTrees] | None  # None if they are roots alone
     first_tokens: FutureOutput[StepOutput] | None  # of the prompts in a mixed pass
+    is_sampled: bool = False  # whether that pass has drawn the round's tokens too
 
 
 class Runner:
@@ -120,7 +121,9 @@ class Runner:
         wider = self._round_layout.blank(ranks * chunk.mixed.batch)
         wider.reshape(ranks, chunk.mixed.batch, -1)[:, : program.batch] = inputs.reshape(ranks, program.batch, -1)
         key = self._key_for(chunk.mixed, scheduled, chunk)
-        return Begun(scheduled, inputs, trees, self._launch(key, wider, self._describe_chunk(chunk)))
+        first_tokens = self._launch(key, wider, self._describe_chunk(chunk))
+        is_sampled = chunk.mixed.nodes == 1 and self.plan.accept is None
+        return Begun(scheduled, inputs, trees, first_tokens, is_sampled)
 
     def finish(self, begun: Begun, masks: Mapping[int, Masks]) -> FutureRound:
         """Samples and commits. A row with a grammar verifies as many nodes as it has masks, which may be none."""
@@ -134,8 +137,11 @@ class Runner:
             if max_sizes[row]:
                 due.append(Due(seq, row, row % program.batch, nodes=int(max_sizes[row]), masks=masks.get(row)))
         logprobs = self._processing.launch(due) if due else []
+        is_processed = self._round_layout.view(inputs).is_processed
+        if begun.is_sampled:
+            is_processed[:] = True
         key = processed_finish_key(program)
-        if len(begun.scheduled.processed) < len(begun.scheduled.sequences) or key not in self._steps:
+        if not is_processed[list(begun.scheduled.sequences)].all() or key not in self._steps:
             key = finish_key(program)
         return FutureRound(self._launch(key, inputs), logprobs)
 
