@@ -7,6 +7,7 @@ one input of every word, and a chunk of words makes eight products.
 
 import dataclasses
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -39,17 +40,25 @@ def in_planes(x: Float[Array, "rows inputs"], weight: Quantised) -> Float[Array,
     return jnp.moveaxis(x.reshape(len(x), -1, num_planes(weight)), 2, 0)
 
 
-def loadable(weight: Quantised) -> Quantised:
-    """With scales that a TPU can load, and without `overall`, which multiplies the sums."""
-    scales = weight.scales
-    if scales.dtype in (jnp.float16, jnp.float8_e8m0fnu):
+def split_scales(weight: Quantised) -> tuple[Quantised, Float[Array, "*stack 1 outputs"] | None]:
+    """The weight as `multiply` takes it, and the factors of its sums.
+
+    A scale that serves a whole output is such a factor. In the kernel it would fill a register's row by itself.
+    """
+    scales: Any = weight.scales
+    factors = weight.overall
+    if scales.shape[-1] == 1:
+        factors = scales.astype(jnp.float32) * (1 if factors is None else factors)
+        scales = None
+    elif scales.dtype in (jnp.float16, jnp.float8_e8m0fnu):  # a TPU loads neither
         scales = scales.astype(jnp.float32 if scales.dtype == jnp.float16 else jnp.bfloat16)
-    return dataclasses.replace(weight, scales=scales, overall=None)
+    return dataclasses.replace(weight, scales=scales, overall=None), None if factors is None else factors.mT
 
 
-def _for_each_column(by_group: Ref, columns: slice, size: int) -> Float[Array, "outputs _"]:
-    """Each column's value, where `size` columns share one."""
+def _for_each_column(by_group: Ref, columns: slice, width: int) -> Float[Array, "outputs _"]:
+    """The value of each of these columns, out of `width` in all."""
     values = by_group[...].astype(jnp.float32)
+    size = width // values.shape[1]
     if values.shape[1] == 1:
         return values
     if size % LANES == 0:
@@ -64,9 +73,8 @@ def _for_each_column(by_group: Ref, columns: slice, size: int) -> Float[Array, "
 
 
 def multiply(x: Ref, weight: Quantised) -> Float[Array, "rows outputs"]:
-    """Inside a kernel: x, in planes, times the transpose of a `loadable` weight whose leaves are references."""
+    """Inside a kernel: x, in planes, times the transpose of a weight from `split_scales`. All are references."""
     planes, rows, width = x.shape
-    size = width // weight.scales.shape[1]
     precision = lax.Precision.HIGHEST if x.dtype == jnp.float32 else lax.Precision.DEFAULT
     product = functools.partial(
         lax.dot_general,
@@ -77,8 +85,8 @@ def multiply(x: Ref, weight: Quantised) -> Float[Array, "rows outputs"]:
     sums = jnp.zeros((rows, weight.outputs), jnp.float32)
     for start in range(0, width, CHUNK):
         columns = slice(start, min(start + CHUNK, width))
-        scales = _for_each_column(weight.scales, columns, size)
-        zeros = None if weight.zeros is None else _for_each_column(weight.zeros, columns, size)
+        scales = None if weight.scales is None else _for_each_column(weight.scales, columns, width)
+        zeros = None if weight.zeros is None else _for_each_column(weight.zeros, columns, width)
         codes = weight.codes[:, columns]
         for plane in range(planes):
             if planes == 1:
@@ -87,5 +95,7 @@ def multiply(x: Ref, weight: Quantised) -> Float[Array, "rows outputs"]:
                 values = nibble_values(weight.code, (codes >> NIBBLE_SHIFTS[plane]).astype(jnp.int32))
             if zeros is not None:
                 values -= zeros
-            sums += product(x[plane, :, columns], (values * scales).astype(x.dtype))
+            if scales is not None:
+                values *= scales
+            sums += product(x[plane, :, columns], values.astype(x.dtype))
     return sums

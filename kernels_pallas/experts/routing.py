@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.accept import largest
-from kernels_pallas.backend import Backend, implementation
+from kernels_pallas.backend import TPU_BACKENDS, Backend, implementation
 
 
 class Rule(NamedTuple):
@@ -34,7 +34,10 @@ def route(
         merits = _within_best_groups(merits, rule, backend)
     # A NaN row must still choose distinct experts, or it would take the places of other requests' rows.
     _, choices = largest(jnp.where(jnp.isnan(merits), 0, merits), rule.per_token, backend)
-    shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
+    if backend in TPU_BACKENDS:  # where a gather takes its indices one by one
+        shares = jnp.where(choices[..., None] == jnp.arange(scores.shape[1]), scores[:, None], 0).sum(2)
+    else:
+        shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
     total = shares.sum(1, keepdims=True) + 1e-20 if rule.normalise else 1
     return choices, rule.scale * shares / total
 

@@ -138,9 +138,8 @@ def _in_blocks(
 
     factor = None
     if isinstance(weight, Quantised):
-        factor = None if weight.overall is None else picked(weight.overall).swapaxes(1, 2)
-        weight = dataclasses.replace(weight, scales=picked(weight.scales), zeros=picked(weight.zeros))
-        weight = tpu_packed.loadable(weight)
+        small = {name: picked(getattr(weight, name)) for name in ("scales", "zeros", "overall")}
+        weight, factor = tpu_packed.split_scales(dataclasses.replace(weight, **small))
         blocks = jax.tree.map(functools.partial(block, outputs_last=False, is_picked=by_tile), weight)
         blocks = dataclasses.replace(blocks, codes=block(weight.codes, outputs_last=False, is_picked=False))
     else:

@@ -28,7 +28,7 @@ def product(
     rows = pl.align_to(pl.cdiv(len(x), tiles), 16)
     planes = tpu_packed.in_planes(jnp.pad(left, [(0, tiles * rows - len(x)), (0, 0)]), weight)
     outputs = min(tpu_packed.OUTPUTS, weight.outputs)
-    packed = tpu_packed.loadable(weight)
+    packed, of_outputs = tpu_packed.split_scales(weight)
     sums = pl.pallas_call(
         _kernel,
         out_shape=jax.ShapeDtypeStruct((tiles * rows, weight.outputs), jnp.float32),
@@ -41,6 +41,6 @@ def product(
         name=f"product_{weight.code}",
         **tpu_core.options("parallel", "parallel", interpret=interpret),
     )(planes, packed)[: len(x)]
-    if weight.overall is not None:
-        sums *= weight.overall[:, 0]
+    if of_outputs is not None:
+        sums *= of_outputs
     return sums if factors is None else sums * factors

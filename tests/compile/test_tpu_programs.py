@@ -10,6 +10,7 @@ import sys
 import pytest
 import yaml
 
+from kernels_pallas.accept.sharded import CANDIDATES
 from specjax.bench.shapes import TARGETS
 from specjax.compile import hlo
 from specjax.compile.shapes import with_shapes
@@ -77,7 +78,7 @@ def test_the_steps_compile_and_move_only_activations(name, topology, options, la
     assert sum(c["count"] for c in gathers) >= 2 * layers, "prefill is sequence-parallel"
 
     # In a round, all but a few candidates' scores travel as reductions of the residual stream. So logits never do.
-    large = [c for c in decode["collectives"] if math.prod(sides(c)) >= 2048]
+    large = [c for c in decode["collectives"] if math.prod(sides(c)) >= 2048 and CANDIDATES + 1 not in sides(c)]
     assert {c["kind"] for c in large} == {"all-reduce"}
     streams = [c for c in large if sides(c)[-1] in {shape["hidden_size"] for shape in config["shapes"].values()}]
     # EAGLE's layer is in the text twice, for the root and in a loop. Each pass embeds, and the taps are projected.
