@@ -25,7 +25,7 @@ from tests.support.marks import exhaustive
 pytestmark = pytest.mark.slow
 
 EXPERTS = {"experts_gather", "experts_up", "experts_down"}
-WIDEST_SORT = 1024  # the nodes of a batch, or the candidates of all shards. Any vocabulary or history is wider
+WIDEST_SORT = 2048  # a tree's candidates or a batch's nodes. The narrowest shard of a vocabulary here has 4,000
 
 
 def settings_of(name, folder, **options):
