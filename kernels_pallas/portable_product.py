@@ -200,7 +200,9 @@ def tuning_for(weight: Matrix, *, rows: int, tiles: int) -> Tuning:
     layout = _layout(weight, columns=columns, rows=rows)
     steps = pl.cdiv(inputs, layout.DEPTH)
     # Widening takes many warps, and so small blocks. Plain weights only need their loads in flight.
-    resident, stages = (5, 2) if isinstance(weight, Quantised) else (2, 4)
+    resident, stages = 2, 4
+    if isinstance(weight, Quantised):
+        resident, stages = {4: 6, 8: 4}[CODE_BITS[weight.code]], 2
     splits = min(resident * chip.multiprocessors() // (outputs // columns * tiles), steps // 4)
     return Tuning(columns, splits=max(splits, 1), stages=min(mma.SHARED_BYTES // _stage_bytes(layout), stages))
 

@@ -37,11 +37,13 @@ def _product(x: Float[Array, "T inputs"], weight: Float[Array, "inputs columns"]
         x = jnp.pad(x, [(0, -rows % min(1 << (rows - 1).bit_length(), 32)), (0, 0)])  # odd widths run at half speed
         return jax.lax.optimization_barrier(multiply(weight.T, jax.lax.optimization_barrier(x.T))).T[:rows]
 
-    def two_rows(x: Array, weight: Array) -> Array:
-        # For one row XLA would not call cuBLAS but reduce, and may first write a float32 copy of the weight.
-        return jax.lax.optimization_barrier(multiply(jax.lax.optimization_barrier(jnp.tile(x, (2, 1))), weight))[:1]
+    def among_zeros(x: Array, weight: Array) -> Array:
+        # For one row XLA would not call cuBLAS but reduce, and may first write a float32 copy of the weight. For fewer
+        # than eight it would pad them in launches of its own.
+        rows = jax.lax.optimization_barrier(jnp.pad(x, [(0, 7), (0, 0)]))
+        return jax.lax.optimization_barrier(multiply(rows, weight))[:1]
 
-    on_gpu = two_rows if len(x) == 1 else multiply
+    on_gpu = among_zeros if len(x) == 1 else multiply
     return jax.lax.platform_dependent(x, weight, cpu=weight_first, cuda=on_gpu, default=multiply)
 
 

@@ -126,7 +126,9 @@ def _attend_together(
 
     def accumulate(running: _Softmax, *, keys: Array, values: Array, visible: Array) -> _Softmax:
         visible = visible[:, None, :, None, :]
-        scores = product("bgqhd,bgmd->bgqhm", grouped, keys)
+        # With queries and heads on separate axes, XLA would transpose the keys.
+        scores = product("bgrd,bgmd->bgrm", grouped.reshape(batch, kv_heads, -1, head_dim), keys)
+        scores = scores.reshape(*grouped.shape[:-1], -1)
         scores = jnp.where(visible, scores * scale, -jnp.inf)
         peak = jnp.maximum(running.peak, scores.max(-1, keepdims=True))
         weights = jnp.exp(scores - peak)
