@@ -14,12 +14,14 @@ from safetensors.numpy import load_file, save_file
 
 from specjax import ConfigError, SamplingParams, Shape, check
 from specjax.bench import accept, floor, step, tuner
-from specjax.bench.shapes import TARGETS, random_drafter, random_target
+from specjax.bench.shapes import TARGETS, draft_config, random_drafter, random_target
 from specjax.bench.suite import read_suite
+from specjax.drafters.detect import load_drafter
 from specjax.drafters.tree import PLAIN
 from specjax.engine.outputs import OutputProcessor
 from specjax.engine.runner.runner import Runner
 from specjax.step.state import Pair
+from specjax.weights.source import RandomWeights
 from tests.support.checkpoints import BASE, FAMILIES
 from tests.support.conformance import QWEN, draft_path, expected, load_draft
 from tests.support.paths import ROOT
@@ -114,6 +116,38 @@ def test_the_floor_counts_what_a_round_must_read(monkeypatch):
     dspark = 5 * (layer + kv) + head + 5 * 4096**2 + 7 * 256 * 151936
     measured = [work("none", PLAIN), work("eagle3", Shape(5, 4, 16)), work("dspark", Shape.chain(7))]
     np.testing.assert_allclose(measured, [plain, plain + eagle, plain + dspark], rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "architecture, options, extra",
+    [
+        ("DFlash2DraftModel", {"selector_rank": 16}, 5 * 2 * (4 * 128 + 4 * 128 // 16 * 128) + 128 * 16),
+        ("DominoDraftModel", {"gru_hidden_dim": 8, "emb_dim": 16}, 3 * (24 * (128 + 8) + 16 * (128 + 8 + 768))),
+    ],
+)
+def test_the_floor_counts_what_a_method_adds_to_dflash(architecture, options, extra):
+    def values_read(changes):
+        def build():
+            target = random_target("tiny", "bfloat16", "reference")
+            weights = RandomWeights("draft", "bfloat16", "reference")
+            return Pair(target, load_drafter(draft_config("dflash", "tiny") | changes, weights, target))
+
+        return floor.total(floor.round_work(jax.eval_shape(build), Shape.chain(3), 1, 64)).bytes / 2
+
+    assert values_read({"architectures": [architecture], **options}) - values_read({}) == extra
+
+
+def test_the_floor_counts_a_window_and_each_step_of_an_assistant(monkeypatch):
+    monkeypatch.setitem(TARGETS, "cut", TARGETS["gemma-4-31b"] | {"num_hidden_layers": 2})
+
+    def build():
+        target = random_target("cut", "bfloat16", "reference")
+        return Pair(target, random_drafter("assistant", "cut", target))
+
+    work = floor.round_work(jax.eval_shape(build), Shape.chain(3), 1, 4096)
+    sliding, full = 1024 * 2 * 16 * 256, 4096 * 2 * 4 * 512
+    read = [work[part].bytes / 2 for part in ("target KV", "draft KV", "draft head")]
+    assert read == [sliding + full, 3 * (3 * sliding + full), 3 * 262144 * 1024]
 
 
 def test_the_suites_in_configs_are_valid_and_a_bad_one_is_named(tmp_path):
