@@ -1,6 +1,6 @@
 """Times the kernels on a Hopper GPU, at Qwen3-8B's shapes with random values.
 
-    python scripts/bench_kernels.py [attention] [accept] [forward] [fp8] [int4] [nvfp4] [experts]
+    python scripts/bench_kernels.py [attention] [accept] [forward] [fp8] [int4] [nvfp4] [experts] [prefill]
 
 A time is the span of a program's kernels on the card, from the profiler, so the host's dispatch is left out.
 """
@@ -23,6 +23,7 @@ from jaxtyping import Array
 from kernels_pallas.accept import choose, cutoffs, walk
 from kernels_pallas.accept.gpu_top_k import top_k
 from kernels_pallas.backend import Backend, native_backend
+from kernels_pallas.delta_rule import FROM_ABOVE, FROM_ZERO, Places, Tokens, through_tiles
 from kernels_pallas.experts import through_experts
 from kernels_pallas.linear import linear, project_qkv
 from kernels_pallas.quantised import Quantised, pack
@@ -223,6 +224,32 @@ def expert_cases() -> Iterator[Case]:
         yield Case(f"through_experts MXFP4 T={tokens}", layers, (normal(tokens, side), choices, stacks), calls=count)
 
 
+def prefill_cases() -> Iterator[Case]:
+    """One layer over 2,048 tokens: Qwen3.5-9B's delta rule, Qwen3-30B-A3B's experts, and 32 latent heads."""
+    tiles = np.arange(32, dtype=np.int32)
+    q, k = normal(2, 32, 64, 16, 128, scale=0.08, dtype=jnp.float16)
+    rates = jnp.full((32, 64, 32), 0.5)
+    tokens = Tokens(q, k, normal(32, 64, 32, 128, dtype=jnp.float16), beta=rates, decay=-0.01 * rates)
+    pages = np.where(tiles % 16 == 15, tiles // 16, -1)[:, None]
+    places = Places(np.where(tiles, FROM_ABOVE, FROM_ZERO), pages, ends=np.full_like(pages, 63))
+    recur = functools.partial(through_tiles, backend="gpu")
+    yield Case("delta_rule", recur, (tokens, normal(2, 32, 128, 128, dtype=jnp.float32), places))
+
+    def experts(x: Array, choices: Array, weights: list[Array]) -> Array:
+        return through_experts(x, choices, weights, None, lambda gate, up: jax.nn.silu(gate) * up, "gpu").sum(1)
+
+    choices = np.random.default_rng(0).random((2048, 128)).argsort()[:, :8].astype(np.int32)
+    weights = [normal(128, *sides, scale=0.02) for sides in ((2048, 1536), (768, 2048))]
+    yield Case("through_experts, and their sum", experts, (normal(2048, 2048), choices, weights))
+
+    def latents(q: Array, k: Array, pool: Array, where: Context) -> Array:
+        return attend(q, k, k, pool=pool, layer=0, where=where)
+
+    pool = normal(*cache_shape(layers=1, pages=PAGES, page_size=PAGE_SIZE, kv_heads=1, head_dim=576, planes=1))
+    where = context(batch=32, queries=64, scratch=64, length=None)
+    yield Case("tree_attention over latents", latents, (normal(32, 64, 32, 576), normal(32, 64, 1, 576), pool, where))
+
+
 def microseconds(runs: Sequence[Callable[[], Any]]) -> list[float]:
     """The median time of each. One profile covers them all, as stopping a profile takes seconds."""
     options = jax.profiler.ProfileOptions()
@@ -259,7 +286,7 @@ def microseconds(runs: Sequence[Callable[[], Any]]) -> list[float]:
 def main() -> None:
     suites = {"attention": attention_cases, "accept": accept_cases, "forward": forward_cases}
     suites |= {name: functools.partial(forward_cases, name) for name in ("fp8", "int4", "nvfp4")}
-    suites["experts"] = expert_cases
+    suites |= {"experts": expert_cases, "prefill": prefill_cases}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("suites", nargs="*", help=f"any of {', '.join(suites)}; all by default")
     names = parser.parse_args().suites or list(suites)

@@ -1,9 +1,11 @@
 """The delta rule on Hopper GPUs, in Mosaic GPU.
 
-A block keeps 64 columns of one head's matrix in its registers, and takes the tiles in order. With S the matrix before a
-tile, and `left` what remains at each token of an earlier one's update, the tile's updates U solve
+With S the matrix before a tile, and `left` what remains at each token of an earlier one's update, the updates U solve
 
     (1 + beta * left * K K^T) U = beta * (V - decayed K S), where only the part below the diagonal of K K^T counts.
+
+The first launch inverts that for all tiles at once, as it does not depend on S. In the second, a block keeps 64 columns
+of one head's matrix in its registers, and takes the tiles in order.
 """
 
 import functools
@@ -37,6 +39,7 @@ class _Tile(NamedTuple):
     q: Any  # [spans, 64, 64]
     k: Any
     v: Any  # [64, 64]
+    within: Any  # [2, 64, 64]: the inverse, and what each query takes of each update
     gates: Any  # [128]: the logarithm of the decay up to each token, and then each token's beta
 
 
@@ -44,8 +47,6 @@ class _Operands(NamedTuple):
     """Shared memory through which a result becomes the right operand of another product."""
 
     matrix: Any  # [spans, 64, 64]
-    lower: Any
-    inverses: Any  # two, which take turns
     lack: Any
     updates: Any
     faded: Any
@@ -83,44 +84,67 @@ def _rows_and_columns() -> list[Int[Array, "64 64"]]:
     return [plgpu.broadcasted_iota(jnp.int32, (TILE_ROWS, SPAN), axis, layout=TILE) for axis in range(2)]
 
 
-def _inverse(lower: Square, operands: _Operands) -> Square:
+def _inverse(lower: Square, buffers: Ref) -> Square:
     """Of `1 + lower`, from the inverses of the blocks on its diagonal, whose size doubles in each turn.
 
     Two neighbours X and Y, with L below the first, make a block that has -Y L X there. A power series would overflow.
     """
     row, column = _rows_and_columns()
     parted = row ^ column  # its highest bit is the size of the largest blocks that part the two
-    operands.lower[...] = lower.astype(_HALF)
+    buffers[2] = lower.astype(_HALF)  # the other two take turns
     inverse = jnp.where(parted == 1, -lower, (parted == 0).astype(jnp.float32))
     for level in range(1, TILE_ROWS.bit_length() - 1):
-        blocks = _share(operands.inverses.at[level % 2], inverse)
-        below = _product([_product([blocks], [operands.lower]).astype(_HALF)], [blocks])
+        blocks = _share(buffers.at[level % 2], inverse)
+        below = _product([_product([blocks], [buffers.at[2]]).astype(_HALF)], [blocks])
         inverse = jnp.where(parted >> level == 1, -below, inverse)
     return inverse
+
+
+def _per_token(gates: Ref) -> tuple[Float[Array, "64"], Float[Array, "64"]]:
+    row = lanes.row_numbers()
+    return lanes.gather(gates, row), lanes.gather(gates, TILE_ROWS + row)
+
+
+def _fetch_keys(q: Ref, k: Ref, into: Sequence[Ref], arrived: Ref, *, tile: Array, heads: int) -> None:
+    """The queries and keys of the block's head."""
+    spans = into[0].shape[0]
+    first = lax.div(lax.axis_index("head"), heads * spans * SPAN // k.shape[2]) * spans
+    for source, buffer in zip((q, k), into, strict=True):
+        for span in range(spans):
+            plgpu.copy_gmem_to_smem(source.at[tile, :, pl.ds((first + span) * SPAN, SPAN)], buffer.at[span], arrived)
+
+
+def _within_kernel(q: Ref, k: Ref, gates: Ref, within: Ref, *scratch: Ref) -> None:
+    queries, keys, buffers, arrived = scratch
+    tile = lax.axis_index("tile")
+    head = lax.axis_index("head")
+    _fetch_keys(q, k, (queries, keys), arrived, tile=tile, heads=gates.shape[1])
+    own = gates.at[tile, head]
+    total, beta = _per_token(own)
+    row, column = _rows_and_columns()
+    age = lanes.widen(total, SPAN) - lanes.gather_rows(own, lanes.per_row(0, jnp.int32), SPAN)
+    left = jnp.where(row >= column, jnp.exp(age), 0)
+
+    plgpu.barrier_wait(arrived)
+    turned = _spans(keys, transposed=True)
+    within[tile, head, 1] = (_product(_spans(queries), turned) * left).astype(_HALF)
+    lower = jnp.where(row > column, _product(_spans(keys), turned) * left * lanes.widen(beta, SPAN), 0)
+    within[tile, head, 0] = _inverse(lower, buffers).astype(_HALF)
 
 
 def _read(tile: _Tile, matrix: list[Square], operands: _Operands) -> tuple[Square, Square]:
     """The tile's results, and its updates."""
     for span, part in enumerate(matrix):
         operands.matrix[span] = part.astype(_HALF)
-    row, column = _rows_and_columns()
-    total = lanes.gather(tile.gates, lanes.row_numbers())
-    beta = lanes.widen(lanes.gather(tile.gates, TILE_ROWS + lanes.row_numbers()), SPAN)
-    age = lanes.widen(total, SPAN) - lanes.gather_rows(tile.gates, lanes.per_row(0, jnp.int32), SPAN)
-    left = jnp.where(row >= column, jnp.exp(age), 0)
+    plgpu.commit_smem()
+    total, beta = _per_token(tile.gates)
     stored = lanes.widen(jnp.exp(total), SPAN)  # what is left of the matrix
-
-    keys = _spans(tile.k, transposed=True)
-    scores = (_product(_spans(tile.q), keys) * left).astype(_HALF)
-    lower = jnp.where(row > column, _product(_spans(tile.k), keys) * left * beta, 0)
-    inverse = _inverse(lower, operands).astype(_HALF)
-
     values = plgpu.load(tile.v, layout=TILE).astype(jnp.float32)
-    lack = beta * (values - stored * _product(_spans(tile.k), _spans(operands.matrix)))
-    updates = _product([inverse], [_share(operands.lack, lack)])
+    lack = lanes.widen(beta, SPAN) * (values - stored * _product(_spans(tile.k), _spans(operands.matrix)))
+    updates = _product([tile.within.at[0]], [_share(operands.lack, lack)])
     _share(operands.updates, updates)
     found = stored * _product(_spans(tile.q), _spans(operands.matrix))
-    return _product([scores], [operands.updates], found), updates
+    return _product([tile.within.at[1]], [operands.updates], found), updates
 
 
 def _after(end: Array | int, tile: _Tile, matrix: list[Square], *, updates: Square, buffer: Ref) -> list[Square]:
@@ -136,22 +160,19 @@ def _after(end: Array | int, tile: _Tile, matrix: list[Square], *, updates: Squa
 
 
 def _kernel(*args: Ref, matrices: Ref, ring: _Tile, operands: _Operands, arrived: Ref) -> None:
-    q, k, v, gates, sources, pages, ends, out = args
+    q, k, v, within, gates, sources, pages, ends, out = args
     tiles = sources.shape[0]
     _, heads, key_dim, value_dim = matrices.shape
     spans = key_dim // SPAN
     head = lax.axis_index("head")
-    key_head = lax.div(head, heads * key_dim // k.shape[2])
     first_column = lax.axis_index("columns") * SPAN
     own_values = pl.ds(head * value_dim + first_column, SPAN)
 
     def fetch(index: Array) -> None:
         stage = lax.rem(index, _STAGES)
         copy = functools.partial(plgpu.copy_gmem_to_smem, barrier=arrived.at[stage])
-        for span in range(spans):
-            own_keys = pl.ds(key_head * key_dim + span * SPAN, SPAN)
-            copy(q.at[index, :, own_keys], ring.q.at[stage, span])
-            copy(k.at[index, :, own_keys], ring.k.at[stage, span])
+        _fetch_keys(q, k, (ring.q.at[stage], ring.k.at[stage]), arrived.at[stage], tile=index, heads=heads)
+        copy(within.at[index, head], ring.within.at[stage])
         copy(v.at[index, :, own_values], ring.v.at[stage])
         copy(gates.at[index, head], ring.gates.at[stage])
 
@@ -203,16 +224,25 @@ def through_tiles(
     def squares(*count: int) -> Any:
         return plgpu.SMEM((*count, TILE_ROWS, SPAN), _HALF, transforms=lanes.WGMMA_OPERAND)
 
+    within = lanes.kernel(
+        _within_kernel,
+        out_type=jax.ShapeDtypeStruct((len(q), heads, 2, TILE_ROWS, TILE_ROWS), _HALF),
+        scratch_types=[squares(spans), squares(spans), squares(3), plgpu.Barrier(num_arrivals=2 * spans)],
+        grid=(len(q), heads),
+        grid_names=("tile", "head"),
+        approx_math=True,
+        kernel_name="delta_rule_within",
+    )(q, k, gates)
+
     ring = _Tile(
         q=squares(_STAGES, spans),
         k=squares(_STAGES, spans),
         v=squares(_STAGES),
+        within=squares(_STAGES, 2),
         gates=plgpu.SMEM((_STAGES, 2 * TILE_ROWS), jnp.float32),
     )
-    operands = _Operands(
-        matrix=squares(spans), lower=squares(), inverses=squares(2), lack=squares(), updates=squares(), faded=squares()
-    )
-    arrived = plgpu.Barrier(num_arrivals=2 * spans + 2, num_barriers=_STAGES)
+    operands = _Operands(matrix=squares(spans), lack=squares(), updates=squares(), faded=squares())
+    arrived = plgpu.Barrier(num_arrivals=2 * spans + 3, num_barriers=_STAGES)
     in_place = jax.new_ref(matrices)
     out = lanes.kernel(
         functools.partial(_kernel, matrices=in_place),
@@ -222,5 +252,5 @@ def through_tiles(
         grid_names=("head", "columns"),
         approx_math=True,
         kernel_name="delta_rule",
-    )(q, k, v, gates, *places)
+    )(q, k, v, within, gates, *places)
     return out.reshape(tokens.v.shape).astype(jnp.float32), jax.freeze(in_place)

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backend import GPU_BACKENDS, TPU_BACKENDS, Backend, Choice, first_suitable, implementation
 from kernels_pallas.experts import reference
+from kernels_pallas.linear.reference import normalise
 from kernels_pallas.quantised import Matrix, Quantised
 
 
@@ -42,6 +43,8 @@ def through_experts(
     activate: Callable[..., Array],
     backend: Backend,
     differentiable: bool = False,
+    gain: Float[Array, "hidden"] | None = None,
+    eps: float = 1e-6,
     ahead: Matrix | None = None,
 ) -> Float[Array, "T K hidden"]:
     """An expert is two products. The first gives a gate and then as many values, which `activate` joins.
@@ -49,21 +52,22 @@ def through_experts(
 
     A token's choices in [0, E) are distinct. One outside is another device's, and gives zeros.
     Each of the two weights is an array [E, inputs, outputs], or a `Quantised` stack of E matrices.
-    With `differentiable`, XLA runs it on any backend, in a form that has a gradient. `ahead` is as in `linear`.
+    With `differentiable`, XLA runs it on any backend, in a form that has a gradient.
+    The norm of x by `gain` and `eps`, and `ahead`, are as in `linear`.
     """
-    if differentiable:
-        return reference.through_experts(x, choices, weights, biases, activate, every_tile=True)
-    chosen, _ = kernel_for(backend, weights, x.dtype)
+    chosen, _ = kernel_for("reference" if differentiable else backend, weights, x.dtype)
     packed = isinstance(weights[0], Quantised)
+    if chosen == "gpu" and not packed:
+        gpu = implementation("experts", "gpu")
+        return gpu.through_experts(x, choices, weights, biases, activate, gain=gain, eps=eps, ahead=ahead)
+    x = normalise(x, gain, eps)
     operands = x, choices, weights, biases, activate
     if chosen == "reference":  # XLA's ragged product would multiply by every expert, or need them all widened
-        return reference.through_experts(*operands)
+        return reference.through_experts(*operands, every_tile=differentiable)
     if chosen == "portable":
         return implementation("experts", "portable").through_experts(*operands)
-    if chosen == "gpu" and packed:
-        return implementation("experts", "gpu_packed").through_experts(*operands)
     if chosen == "gpu":
-        return implementation("experts", "gpu").through_experts(*operands, ahead=ahead)
+        return implementation("experts", "gpu_packed").through_experts(*operands)
     # A TPU's kernels add up each token's rows, so here each choice goes as a token of its own.
     apart = choices.reshape(-1, 1)
     options: dict = {"weights": weights, "biases": biases, "activate": activate, "backend": chosen}
@@ -81,6 +85,8 @@ def mix_experts(
     activate: Callable[..., Array],
     backend: Backend,
     differentiable: bool = False,
+    gain: Float[Array, "hidden"] | None = None,
+    eps: float = 1e-6,
     ahead: Matrix | None = None,
     groups: int = 1,
 ) -> Float[Array, "T hidden"]:
@@ -92,6 +98,8 @@ def mix_experts(
     if backend in TPU_BACKENDS and not differentiable and kernel_for(backend, weights, x.dtype).backend == backend:
         options = {"weights": weights, "biases": biases, "activate": activate, "groups": groups}
         mix = implementation("experts", backend).mix_experts
-        return mix(x, choices, shares, **options, interpret=backend == "tpu_interpret")
-    rows = through_experts(x, choices, weights, biases, activate, backend, differentiable, ahead)
+        return mix(normalise(x, gain, eps), choices, shares, **options, interpret=backend == "tpu_interpret")
+    rows = through_experts(
+        x, choices, weights, biases, activate, backend, differentiable, gain=gain, eps=eps, ahead=ahead
+    )
     return (rows * shares[..., None]).sum(1).astype(x.dtype)

@@ -6,7 +6,6 @@ from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Bool, Float, Int
@@ -17,7 +16,7 @@ from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref
 
 @dataclass(frozen=True, kw_only=True)
 class Columns:
-    """The grid's axis "split" says which are a block's."""
+    """Each panel is cut into `splits`, of which a block takes one at a time."""
 
     inputs: int
     panels: int  # 2 where a gate and the values are side by side in the weight
@@ -44,14 +43,14 @@ class Columns:
     def accumulators(self) -> list[Any]:
         return [plgpu.ACC((TILE_ROWS, self.width), jnp.float32)] * self.panels
 
-    def _starts(self) -> list[Int[Array, ""]]:
-        first = lax.axis_index("split") * self.width
+    def _starts(self, split: Int[Array, ""]) -> list[Int[Array, ""]]:
+        first = split * self.width
         return [pl.multiple_of(first + panel * self.total, SPAN) for panel in range(self.panels)]
 
-    def fetch(self, weight: Ref, owner: Int[Array, ""], step: Int[Array, ""], stage: Ref, arrived: Ref) -> None:
+    def fetch(self, weight: Ref, stage: Ref, arrived: Ref, *, owner: Array, split: Array, step: Array) -> None:
         """Starts one copy for each panel, from a weight [E * inputs, columns]."""
         depth = pl.multiple_of(owner * self.inputs + step * SPAN, SPAN)
-        for panel, start in enumerate(self._starts()):
+        for panel, start in enumerate(self._starts(split)):
             plgpu.copy_gmem_to_smem(weight.at[pl.ds(depth, SPAN), pl.ds(start, self.width)], stage.at[panel], arrived)
 
     def store(
@@ -61,12 +60,13 @@ class Columns:
         *,
         bias: Sequence[Ref],
         owner: Int[Array, ""],
+        split: Int[Array, ""],
         activate: Callable[..., Array] | None,
         place: Int[Array, "64"],
         live: Bool[Array, "64"],
     ) -> None:
         """Adds the bias, if there is one, and stores each live row in the row of `out` that `place` names."""
-        starts = self._starts()
+        starts = self._starts(split)
         if bias:
             offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in starts]
             sums = [y + lanes.gather_rows(bias[0], at, self.width) for y, at in zip(sums, offsets, strict=True)]

@@ -38,7 +38,7 @@ class Tuning:
 def tuning_for(mean_load: float) -> Tuning:
     """By the rows that an expert has on average."""
     if mean_load <= 32:
-        return Tuning(warpgroups=1, columns=128, stages=4)
+        return Tuning(warpgroups=1, columns=256, stages=2)
     return Tuning(warpgroups=3, columns=256, stages=4)
 
 
@@ -147,6 +147,7 @@ def _product(
     def kernel(x: Ref, weight: Ref, *rest: Ref) -> None:
         numbers, owners, firsts, sizes, *bias, out, (x_landing, x_ring), weight_ring, arrived = rest
         tile = lax.axis_index("tile")
+        split = lax.axis_index("split")
         group = lax.axis_index("warpgroup")
         owner, first, size = (field[tile] for field in (owners, firsts, sizes))
 
@@ -162,9 +163,8 @@ def _product(
 
                 @pl.when(step < steps)
                 def _copy() -> None:
-                    pl.when(group == 0)(
-                        lambda: columns.fetch(weight, owner, step, weight_ring.at[stage], arrived.at[stage])
-                    )
+                    buffers = weight_ring.at[stage], arrived.at[stage]
+                    pl.when(group == 0)(lambda: columns.fetch(weight, *buffers, owner=owner, split=split, step=step))
                     gather.start(step, stage)
 
                 gather.end_step()
@@ -190,7 +190,7 @@ def _product(
             row = group * TILE_ROWS + lanes.row_numbers()
             place = lanes.gather(numbers, first + jnp.minimum(row, size - 1))
             ys = pl.run_scoped(multiply, *columns.accumulators())
-            columns.store(out, ys, bias=bias, owner=owner, activate=activate, place=place, live=row < size)
+            columns.store(out, ys, bias=bias, owner=owner, split=split, activate=activate, place=place, live=row < size)
 
     return lanes.kernel(
         kernel,

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Any, ClassVar, Literal
 
 import jax
 import jax.numpy as jnp
@@ -19,7 +19,7 @@ from kernels_pallas.quantised import Matrix
 from specjax.errors import ConfigError
 from specjax.layers.linear import Linear, stream_spec, sum_over_shards
 from specjax.layers.mlp import FeedForward, FeedForwardConfig, MLPConfig
-from specjax.layers.norm import RMSNorm
+from specjax.layers.norm import RMSNorm, normed
 from specjax.weights.sharding import Split, constrain
 from specjax.weights.source import Weights
 from specjax.weights.weight import Computed, Stored, StoredExperts, Weight, specs_of
@@ -131,13 +131,17 @@ class RoutedExperts(nnx.Module):
         choices: Int[Array, "T K"],
         shares: Float[Array, "T K"],
         *,
+        norm: RMSNorm | None = None,
         ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
-        """What is left to sum over a rank's devices. If the experts span ranks, all must get here together."""
+        """For `norm(x)`, what is left to sum over a rank's devices.
+
+        If the experts span ranks, all must get here together.
+        """
         if self.ranks == 1:
-            return self._own_part(x, choices, shares, ahead=ahead)
+            return self._own_part(x, choices, shares, norm=norm, ahead=ahead)
         # No expert has a capacity, so a rank's padding or NaN costs the others nothing but time.
-        everyone = lax.all_gather((x, choices, shares), DP, tiled=True)
+        everyone = lax.all_gather((normed(x, norm), choices, shares), DP, tiled=True)
         return lax.psum_scatter(self._own_part(*everyone), DP, tiled=True)
 
     def _own_part(
@@ -146,12 +150,14 @@ class RoutedExperts(nnx.Module):
         choices: Int[Array, "T K"],
         shares: Float[Array, "T K"],
         *,
+        norm: RMSNorm | None = None,
         ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
         if self.groups > 1:
             split_axes = tuple(axis for axis, size in ((DP, self.ranks), (TP, self.shards)) if size > 1)
             group = lax.axis_index(split_axes) // self.pieces
             choices -= group * self.down.shape[0]
+        of_norm: dict[str, Any] = {} if norm is None else {"gain": norm.weight[...], "eps": norm.eps}
         return mix_experts(
             x,
             choices,
@@ -163,6 +169,7 @@ class RoutedExperts(nnx.Module):
             differentiable=self.differentiable,
             ahead=ahead,
             groups=self.groups,
+            **of_norm,
         )
 
     def _activate(self, gate: Float[Array, "*T inner"], up: Float[Array, "*T inner"]) -> Float[Array, "*T inner"]:
@@ -191,7 +198,9 @@ class MoE(FeedForward):
     def _load_experts(self, weights: Weights, name: str, *, hidden: int) -> RoutedExperts:
         return RoutedExperts(weights, name, self.config, hidden=hidden)
 
-    def route(self, x: Float[Array, "T hidden"]) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
+    def route(
+        self, x: Float[Array, "T hidden"], norm: RMSNorm | None = None
+    ) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
         """Each token's experts, and their shares of its result."""
         config = self.config
         rule = Rule(
@@ -204,7 +213,7 @@ class MoE(FeedForward):
         )
         bias = None if self.selection_bias is None else self.selection_bias[...]
         backend = "reference" if self.routed.differentiable else self.routed.backend
-        return route(self.router.local(x, dtype=jnp.float32), bias, rule, backend)
+        return route(self.router.local(x, norm, dtype=jnp.float32), bias, rule, backend)
 
     @property
     def ahead(self) -> Matrix | None:
@@ -224,8 +233,10 @@ class MoE(FeedForward):
         shards = self.routed.shards
 
         def local(own: MoE, x: Array, norm: RMSNorm, residual: Array | None, ahead: Matrix | None) -> Array:
-            x = lax.all_gather(norm(x), TP, tiled=True) if sequence_parallel else norm(x)
-            y = own._own_part(x, ahead)
+            if sequence_parallel:
+                y = own._own_part(lax.all_gather(norm(x), TP, tiled=True), None, ahead)
+            else:
+                y = own._own_part(x, norm, ahead)
             if shards > 1:
                 y = sum_over_shards(y, sequence_parallel)
             return y if residual is None else residual + y
@@ -234,11 +245,14 @@ class MoE(FeedForward):
         specs = (specs_of(self), rows, PartitionSpec(), rows, PartitionSpec())
         return on_shards(local, specs, rows)(self, x, norm, residual, ahead)
 
-    def _own_part(self, x: Float[Array, "T hidden"], ahead: Matrix | None) -> Float[Array, "T hidden"]:
-        """One device's part of the routed and the shared experts' sum."""
-        routed = self.routed(x, *self.route(x), ahead=ahead if self.shared is None else None)
+    def _own_part(
+        self, x: Float[Array, "T hidden"], norm: RMSNorm | None, ahead: Matrix | None
+    ) -> Float[Array, "T hidden"]:
+        """One device's part of the routed and the shared experts' sum, for `norm(x)`."""
         if self.shared is None:
-            return routed
+            return self.routed(x, *self.route(x, norm), norm=norm, ahead=ahead)
+        x = normed(x, norm)
+        routed = self.routed(x, *self.route(x))
         inner = self.shared.gate_up.local(x, gated=True, activation=self.shared.activation)
         if self.shared_gate is not None:
             inner *= jax.nn.sigmoid(self.shared_gate.local(x))

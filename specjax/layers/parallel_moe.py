@@ -56,7 +56,7 @@ class ParallelMoE(MoE):
             if sequence_parallel:
                 x = lax.all_gather(x, TP, tiled=True)
             choices, shares = own.route(own.router_norm(x) * x.shape[1] ** -0.5)
-            y = own.routed(own.experts_norm(x), choices, shares * own.expert_scales[choices])
+            y = own.routed(x, choices, shares * own.expert_scales[choices], norm=own.experts_norm)
             return own.experts_output_norm(sum_over_shards(y, sequence_parallel) if shards > 1 else y)
 
         rows = stream_spec(shards, sequence_parallel)

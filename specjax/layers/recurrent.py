@@ -268,8 +268,15 @@ class Recurrent(Mixer):
 
     def _convolve_tiles(self, inputs: Float[Array, "B Q C"], tail: Float[Array, "B lags C"]) -> Float[Array, "B Q C"]:
         """`_convolve` for consecutive tokens, whose windows need no gather."""
-        joined = jnp.concatenate([tail, inputs], 1).astype(jnp.float32)
-        terms = (joined[:, first:][:, : inputs.shape[1]] * tap for first, tap in enumerate(self._taps()))
+        width = inputs.shape[1]
+
+        def moved(x: Array, first: int) -> Array:
+            """Its tokens from place `first` on, with zeros around them. XLA would store a concatenation."""
+            return lax.pad(x, x.dtype.type(0), [(0, 0, 0), (first, width - first - x.shape[1], 0), (0, 0, 0)])
+
+        lags = self.config.lags
+        earlier = (moved(inputs, lag) + moved(tail, lag - lags) for lag in range(lags, 0, -1))
+        terms = (x.astype(jnp.float32) * tap for x, tap in zip((*earlier, inputs), self._taps(), strict=True))
         return functools.reduce(jnp.add, terms)
 
     def _taps(self) -> Float[Array, "taps C"]:

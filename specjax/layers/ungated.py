@@ -11,7 +11,7 @@ from kernels_pallas.quantised import Matrix
 from specjax.layers.linear import Linear
 from specjax.layers.mlp import FeedForward, FeedForwardConfig
 from specjax.layers.moe import MoE, MoEConfig, RoutedExperts
-from specjax.layers.norm import RMSNorm
+from specjax.layers.norm import RMSNorm, normed
 from specjax.weights.sharding import Split
 from specjax.weights.source import Weights
 
@@ -74,7 +74,10 @@ class UngatedMoE(MoE):
     def _load_experts(self, weights: Weights, name: str, *, hidden: int) -> RoutedExperts:
         return UngatedExperts(weights, name, self.config, hidden=self.config.latent_size or hidden)
 
-    def _own_part(self, x: Float[Array, "T hidden"], ahead: Matrix | None) -> Float[Array, "T hidden"]:
+    def _own_part(
+        self, x: Float[Array, "T hidden"], norm: RMSNorm | None, ahead: Matrix | None
+    ) -> Float[Array, "T hidden"]:
+        x = normed(x, norm)
         if self.narrow is None or self.widen is None:
             routed = self.routed(x, *self.route(x))
         else:  # widening is linear, so each device widens its own part of the sum

@@ -60,6 +60,27 @@ def test_experts_with_no_gate(tokens, backend):
     np.testing.assert_allclose(np.float64(got), np.einsum("tki,tkih->tkh", inner, np.float64(down)[choices]), atol=0.1)
 
 
+@pytest.mark.parametrize("tokens", [1, exhaustive(20), exhaustive(90)])
+def test_the_norm_comes_first_and_a_prefetch_changes_nothing(tokens, backend):
+    rng = np.random.default_rng(0)
+    shapes = [(tokens, 256), (256,), (16, 256, 128), (16, 64, 256)]
+    x, gain, up, down = (rng.normal(size=shape).astype(jnp.bfloat16) for shape in shapes)
+    weights = [weight.astype(jnp.bfloat16) for weight in (up / 16, down / 8)]
+    logits = np.float32(rng.normal(size=(tokens, 16)))
+
+    @jax.jit
+    def run(x, gain, weights):
+        choices, _ = route(logits, None, Rule(4, "softmax", True), backend)
+        return through_experts(8 * x, choices, weights, None, swiglu, backend, gain=gain, eps=30.0, ahead=weights[0][0])
+
+    choices = np.argsort(-logits)[:, :4]
+    rows = 8 * np.float64(x)
+    rows *= np.float64(gain) / np.sqrt((rows**2).mean(1, keepdims=True) + 30)
+    gate, values = np.split(np.einsum("th,tkhi->tki", rows, np.float64(weights[0])[choices]), 2, -1)
+    wanted = np.einsum("tki,tkih->tkh", gate / (1 + np.exp(-gate)) * values, np.float64(weights[1])[choices])
+    np.testing.assert_allclose(np.float64(run(x, gain, weights)), wanted, atol=0.05)
+
+
 @pytest.mark.parametrize("experts, scoring, normalise", [(128, "softmax", True), (40, "sigmoid", False)])
 def test_route_takes_the_best_experts(experts, scoring, normalise, backend):
     """The first token's logits are all equal, and the second's NaN. Only the sigmoid's scores have a bias."""
