@@ -18,7 +18,7 @@ from specjax.drafters.detect import detect, load_drafter
 from specjax.drafters.mtp import Mtp
 from specjax.errors import ConfigError
 from specjax.models.decoder import Decoder
-from specjax.models.registry import read_config, read_model
+from specjax.models.registry import naming, read_config, read_model
 from specjax.weights.hub import read_json
 from specjax.weights.source import RandomWeights
 
@@ -45,7 +45,9 @@ def build(config: dict[str, Any], name: str) -> None:
         if target.config.mtp:
             Mtp(weights(), target)
         return
-    whole = read_config(target_of(config), "its target")
+    with naming(name):
+        keys = target_of(config)
+    whole = read_config(keys, f"the target of {name}")
     target = Decoder(weights(), dataclasses.replace(whole, layer_configs=whole.layer_configs[:1]))
     target.config = whole  # a draft reads only its depth, so the other layers need not be built
     load_drafter(config, weights(), target)
