@@ -1,19 +1,19 @@
 """Gives a model's products the factors of LoRA adapters, and tells them each token's adapter for a pass."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.sharding import PartitionSpec
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from specjax.layers.batch import ForwardBatch
 from specjax.layers.linear import Adapters, Linear
 from specjax.weights.peft import Factors
-from specjax.weights.sharding import Split, constrain, put
+from specjax.weights.sharding import Split, constrain, whole
 from specjax.weights.source import Weights
 from specjax.weights.weight import Computed, Recipe, Stored, Weight
 
@@ -57,19 +57,24 @@ def _stacked(linear: Linear, matrices: list[Stored], found: list[list[Factors | 
     up_split = dataclasses.replace(layout.split, axis=2) if layout.split and layout.output_axis else None
     assert isinstance(linear.weight.recipe, Computed)
     parts = [recipe.read(_Up(up, shards)) for recipe, up in zip(linear.weight.recipe.inputs, ups, strict=True)]
-    by_shard = [part.reshape(shards if up_split else 1, -1, len(found), rank) for part in parts]  # type: ignore[union-attr]
-    up = jnp.concatenate(by_shard, 1).reshape(-1, len(found), rank).transpose(1, 2, 0)
     return Adapters(
         down=Weight(_placed(downs, down_split, shards), split=down_split, shards=shards),
-        up=Weight(constrain(up, up_split.spec(shards)) if up_split else up, split=up_split, shards=shards),
-        widths=tuple(part.shape[1] for part in by_shard),
+        up=Weight(_joined(parts, up_split, shards), split=up_split, shards=shards),
+        widths=tuple(len(part) // (shards if up_split else 1) for part in jax.tree.leaves(parts)),
     )
 
 
-def _placed(array: np.ndarray, split: Split | None, shards: int) -> Array:
-    if split and shards > 1:
-        return split.put(array.shape, shards, array.__getitem__)
-    return put(array.shape, PartitionSpec(), array.__getitem__)
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _placed(array: Array, split: Split | None, shards: int) -> Array:
+    return split.apply(array, shards) if split else whole(array)
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def _joined(parts: list[Float[Array, "_ S rank"]], split: Split | None, shards: int) -> Float[Array, "S rank columns"]:
+    """As the weight's are joined: each device has its own columns of each projection in turn."""
+    by_shard = [part.reshape(shards if split else 1, -1, *part.shape[1:]) for part in parts]
+    up = jnp.concatenate(by_shard, 1).reshape(-1, *parts[0].shape[1:]).transpose(1, 2, 0)
+    return constrain(up, split.spec(shards)) if split else whole(up)
 
 
 class _Up(Weights):

@@ -144,6 +144,12 @@ def test_the_peers_launch_lines_are_taken(flags):
     assert parse(f"m {flags}").adapters == {"a": "/a", "b": "/b"}
 
 
+def test_a_model_with_adapters_can_be_sized_without_being_built(tmp_path):
+    adapters = both_adapters("tiny-qwen3", tmp_path)
+    target = jax.eval_shape(lambda: specjax.load(QWEN, load_format="dummy", lora_paths=adapters).target)
+    assert target.stack.layers[0].mixer.out.adapters.up.shape == (2, 6, target.config.hidden_size)
+
+
 def test_adapters_are_named_as_either_peer_names_them():
     sglang = {"lora_name": "c", "lora_path": "/c", "pinned": True}
     vllm = json.dumps({"name": "d", "path": "/d", "base_model_name": "m"})

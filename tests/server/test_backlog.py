@@ -5,14 +5,16 @@ from types import SimpleNamespace
 import pytest
 
 from specjax import RequestError, SamplingParams, limits
+from specjax.engine.hidden_states import HiddenStates
 from specjax.engine.request import Request
 from specjax.server.backlog import Backlog
 
 SCORED = {"return_logprob": True, "top_logprobs_num": 20, "token_ids_logprob": list(range(107))}  # 128 entries a token
 
 
-def backlog(choices=1, prompt=1, stream=False, is_cumulative=False, echoes_prompts=False, **params):
+def backlog(choices=1, prompt=1, stream=False, is_cumulative=False, echoes_prompts=False, hidden=0, **params):
     request = Request(id="r", prompt=[5] * prompt, params=SamplingParams(**params), limit=2**20, seed=0)
+    request.hidden = HiddenStates(prompt_length=prompt, width=hidden, only_last=False) if hidden else None
     forms = {"stream": stream, "is_cumulative": is_cumulative, "echoes_prompts": echoes_prompts}
     return Backlog(SimpleNamespace(requests=[request] * choices, observe=lambda index, part: None, **forms))
 
@@ -59,6 +61,15 @@ def test_an_output_that_may_stop_is_refused_only_when_it_passes_the_limit(form, 
         waiting.take()
     with pytest.raises(RequestError, match=message):
         waiting.add(1, part(1))
+
+
+def test_each_value_of_a_hidden_state_counts_as_an_entry():
+    most = limits.MAX_PROMPT_ENTRIES // 4096
+    assert backlog(prompt=most, hidden=4096).replies
+    with pytest.raises(RequestError, match="a hidden state's values count"):
+        backlog(prompt=most + 1, hidden=4096)
+    with pytest.raises(RequestError, match="the outputs would exceed"):
+        backlog(hidden=4096, max_new_tokens=limits.MAX_OUTPUT_ENTRIES // 4096 + 1, ignore_eos=True)
 
 
 def test_a_stream_that_is_read_has_no_limit_and_keeps_no_logprobs():
