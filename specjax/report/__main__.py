@@ -61,12 +61,14 @@ def main() -> None:
         scratch = Path(folder)
         print("Comparing each kernel with its reference...", file=sys.stderr)
         found = parts.kernels(scratch, args.kernels)
+        wanted = [part for part in _PARTS if found["machine"] and part not in args.skip]
+        found |= {part: {"failed": "it was interrupted"} for part in wanted}
         report.write_json(args.json, found)  # after each part, in case the next one hangs
-        if found["machine"] and "pair" not in args.skip:
+        if "pair" in wanted:
             print("Decoding with and without speculation...", file=sys.stderr)
             found["pair"] = parts.pair(scratch, args.kernels, args.flags)
             report.write_json(args.json, found)
-        if found["machine"] and "rounds" not in args.skip:
+        if "rounds" in wanted:
             print("Timing rounds...", file=sys.stderr)
             found["rounds"] = parts.rounds(scratch, args.kernels, args.shape or parts.shape_for(found["machine"]))
             report.write_json(args.json, found)

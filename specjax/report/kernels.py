@@ -25,7 +25,7 @@ from specjax.report.probes import probes
 from specjax.report.scrub import scrubbed
 
 _SECONDS = 300  # for one comparison, after which the kernel is taken to hang
-_LIBRARIES = re.compile(r"jax.*|libtpu|flax|numpy")
+_LIBRARIES = re.compile(r"jax|jaxlib|jax-.*|libtpu|flax|numpy")
 _KERNEL = re.compile(r"custom_call @(tpu_custom_call|mosaic_gpu|\w*callback)")  # the interpreter is a callback
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from kernels_pallas import self_check
 from kernels_pallas.backend import Backend
 from kernels_pallas.experts import mix_experts
-from kernels_pallas.linear import linear, project_qkv
+from kernels_pallas.linear import linear, low_rank, project_qkv
 from kernels_pallas.quantised import Code, Quantised, pack
 from kernels_pallas.self_check import Probe
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention, write_cache
@@ -78,6 +78,19 @@ def _experts(rng: np.random.Generator, tokens: int, weights: tuple[Any, Any]) ->
     return Probe(mix, (_normal(rng, tokens, 1024), choices, rng.random(choices.shape, np.float32), weights))
 
 
+def _adapted(rng: np.random.Generator, x: np.ndarray) -> Probe:
+    def product(x: jax.Array, weight: jax.Array, adapters: low_rank.LowRank, *, backend: Backend) -> jax.Array:
+        return low_rank.linear(x, weight, low_rank=adapters, backend=backend)
+
+    adapters = low_rank.LowRank(
+        down=jnp.asarray(_normal(rng, 2, 1, 16, 1024)),
+        up=jnp.asarray(_normal(rng, 2, 16, 256, scale=0.25)),
+        ids=jnp.arange(len(x)) % 3,
+        widths=(256,),
+    )
+    return Probe(product, (x, _normal(rng, 1024, 256), adapters))
+
+
 def probes() -> dict[str, Probe]:
     rng = np.random.default_rng(0)
     few = _normal(rng, 8, 1024)
@@ -90,16 +103,20 @@ def probes() -> dict[str, Probe]:
     int8 = _packed(rng, "int8", 512, 1024, group=1024, scales=np.float32)
     rounding = fp8(512, 1024, group=1024, fp8_activations=True)
     plain = _normal(rng, 4, 1024, 512, scale=0.03), _normal(rng, 4, 256, 1024, scale=0.06)
+    wide = _normal(rng, 128, 256), _normal(rng, 256, 32768, scale=0.06)
     rope = _normal(rng, 2, 8, 64, dtype=np.float32)
     return self_check.probes() | {
         "attention over a long context": _attention(rng, [9000], queries=1),
         "attention of many requests": _attention(rng, [0, 1100, *range(3, 90, 6)], queries=4),
-        "attention in prefill": _attention(rng, [0, 64, 128, 700], queries=64),
+        "attention in prefill": _attention(rng, [700, *range(0, 576, 64)], queries=64),
         "attention in a window, with heads of 64": _attention(rng, [5, 333], queries=7, head_dim=64, window=100),
         "latent attention": _attention(rng, [150, 600], queries=4, kv_heads=1, head_dim=576, planes=1),
+        "latent attention in prefill": _attention(rng, [0, 64] * 4, queries=64, kv_heads=1, head_dim=576, planes=1),
         "the cache's write": _write(rng, jnp.bfloat16),
         "the FP8 cache's write": _write(rng, jnp.float8_e4m3fn),
         "the product into heads": Probe(functools.partial(project_qkv, heads=4), (few, _normal(rng, 1024, 1024), rope)),
+        "the gated product of many rows": Probe(functools.partial(linear, gated=True), wide),
+        "the product with adapters": _adapted(rng, few),
         "the FP8 product in blocks": Probe(linear, (few, fp8(512, 1024))),
         "the FP8 product of many rows": Probe(linear, (many, fp8(512, 1024))),
         "the product of FP8 activations": Probe(linear, (many, rounding)),
