@@ -213,7 +213,7 @@ def test_a_node_has_no_more_children_than_the_selector_keeps(target, tmp_path):
 )  # fmt: skip
 def test_a_round_lowers_at_a_published_size(method, backend, monkeypatch):
     if backend == "gpu" and not JAX_SUITS_GPU:
-        pytest.skip("the GPU kernels need JAX 0.11.2")
+        pytest.skip("the GPU kernels need a newer JAX")
     sizes = TARGETS["qwen3-8b"] | {"num_hidden_layers": 8}
     monkeypatch.setitem(TARGETS, "cut", sizes)
     config = expected(draft_path(SAVED[method]), "config.json") | sizes | {"num_hidden_layers": 2}

@@ -11,8 +11,10 @@ from kernels_pallas.experts import through_experts
 from kernels_pallas.linear import linear
 from kernels_pallas.self_check import NOT_PORTABLE, probes
 from kernels_pallas.tree_attention import cache_shape, tree_attention
+from specjax import Shape, decode_step
 from tests.kernels.packed import FORMATS, packed_shapes
 from tests.kernels.test_gpu_lowering import array
+from tests.step.test_kernel_paths import abstract_step
 from tests.support.gpu_topology import CAPABILITY, compiled_text, needs_cuda_compiler
 
 pytestmark = [needs_cuda_compiler, pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")]
@@ -75,3 +77,10 @@ def test_packed_experts_at_real_sizes():
     weights = packed_shapes("mxfp4", 32, 5760, 2880), packed_shapes("mxfp4", 32, 2880, 2880)
     operands = array("bfloat16", 512, 2880), array("int32", 512, 4), weights, None
     assert kernels(through_experts, *operands, activate=jnp.multiply) == 2
+
+
+@oldest
+def test_a_whole_round_takes_nothing_of_hoppers(monkeypatch):
+    pair, state, batch, _ = abstract_step("portable", "dspark", monkeypatch)
+    text = compiled_text(functools.partial(decode_step, shape=Shape(7, 8, 32)), pair, state, batch)
+    assert text.count('custom_call_target="mosaic_gpu') > 12

@@ -16,7 +16,7 @@ from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_att
 from tests.kernels.packed import FORMATS, packed_shapes
 from tests.support.marks import exhaustive, slow
 
-pytestmark = pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")
+pytestmark = pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
 
 
 def array(dtype, *shape):

@@ -68,7 +68,7 @@ def test_the_heads_are_turned_after_that(rows, packed, backend):
         assert_close(actual, np.float64(wanted))
 
 
-@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")
+@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
 @pytest.mark.parametrize("rows, rank, packed", [slow(1, 16, None), exhaustive(20, 32, None), exhaustive(3, 8, "int4")])
 def test_on_a_gpu_it_is_one_more_launch(rows, rank, packed):
     def array(*shape, dtype="bfloat16"):

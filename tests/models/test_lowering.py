@@ -64,7 +64,8 @@ def test_steps_lower_for_a_tpu(name):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")
+@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
 @pytest.mark.parametrize("name", WIDE)
-def test_steps_lower_for_a_gpu(name):
-    assert all("experts_up" in text for text in lowered_steps(CONFIGS[name] | WIDE[name], "gpu", "cuda"))
+@pytest.mark.parametrize("backend", ["gpu", "portable"])
+def test_steps_lower_for_a_gpu(name, backend):
+    assert all("experts_up" in text for text in lowered_steps(CONFIGS[name] | WIDE[name], backend, "cuda"))

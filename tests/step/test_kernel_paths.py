@@ -192,7 +192,7 @@ def test_a_whole_round_compiles_for_v6e_with_the_cache_in_place(monkeypatch):
     assert memory.alias_size_in_bytes > cache > 4 * memory.temp_size_in_bytes
 
 
-@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need JAX 0.11.2")
+@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
 def test_whole_steps_lower_for_a_gpu(monkeypatch):
     pair, state, batch, chunks = abstract_step("gpu", "dspark", monkeypatch)
     for traced in (prefill.trace(pair, state, chunks[0]), decode_step.trace(pair, state, batch, Shape(7, 8, 32))):

@@ -254,10 +254,11 @@ def test_hazard_27_shards_agree_on_every_token(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need JAX 0.11.2")
-def test_a_round_lowers_for_gpus_on_a_mesh():
+@pytest.mark.skipif(jax.__version_info__ < (0, 11, 2), reason="the GPU kernels need a newer JAX")
+@pytest.mark.parametrize("backend", ["gpu", pytest.param("portable", marks=pytest.mark.exhaustive)])
+def test_a_round_lowers_for_gpus_on_a_mesh(backend):
     def build():
-        target = random_target("qwen3-0.6b", "bfloat16", "gpu")
+        target = random_target("qwen3-0.6b", "bfloat16", backend)
         pair = Pair(target, random_drafter("dspark", "qwen3-0.6b", target))
         return pair, *specjax.start(pair, [[1, 2, 3]], max_new_tokens=64)[:2]
 
