@@ -102,9 +102,6 @@ class Held(NamedTuple):
     def with_choices(self, choices: Int[Array, "B N"]) -> "Held":
         return self._replace(choices=_over_the_start(self.choices, choices))
 
-    def with_masks(self, masks: Int[Array, "some words"]) -> "Held":
-        return self._replace(grammar_masks=_over_the_start(self.grammar_masks, masks))
-
     def pending_of(self, batch: ForwardBatch, rows: int, cache: Cache) -> list[Pending]:
         """Each layer's, for trees that fill so many rows."""
         grids = [jax.tree.map(lambda x: jax.vmap(batch.unpack)(x[:, :rows]), kind.arrays) for kind in self.pending]

@@ -80,7 +80,7 @@ def forward_mixed(
     """One pass of the target over the held trees and a chunk of other requests' prompts. Returns what that emitted.
 
     Each tree takes `widths` of the `rows`, which is at most `nodes`, and the chunk's tokens follow without a gap.
-    If the trees are roots alone and the rule is ours, their choices are held too, so that the target's head is read only once.
+    If the trees are roots alone and the rule is ours, their choices are held too, so that the head is read only once.
     """
     context = context_of(state, batch, rejection=False)
     tree = trim_trees(_drafted(state, context, nodes, max_sizes=widths), state, context, budget=None)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from specjax.engine.inputs.grammar_tokens import Bits, GrammarTokens, has_bit, only_bit
+from specjax.engine.inputs.grammar_tokens import Bits, GrammarTokens, Mask, has_bit, only_bit
 
 
 class Grammar(abc.ABC):
@@ -138,7 +138,7 @@ class Matcher(Grammar):
         self._turn = threading.Lock()
         self._accepted: list[int] = []  # this and the next hold tokens as llguidance knows them
         self._drafts: list[int] = []
-        self._masks = [_mask_of(matcher, tokens)]  # the root's and each draft's; None from where a limit was hit
+        self._masks = [tokens.mask_of(matcher)]  # the root's and each draft's; None from where a limit was hit
 
     @property
     def error(self) -> str | None:
@@ -157,7 +157,7 @@ class Matcher(Grammar):
     def allowed(self) -> Bits:
         mask = self._masks[-1]
         # A request that gets this far has failed, so its next token must only not look like a good end.
-        return self._tokens.all_but_the_end if mask is None else self._tokens.without_twins(mask)
+        return self._tokens.all_but_the_end if mask is None else mask.allowed
 
     def advance(self, token: int) -> None:
         (mask,) = self._masks
@@ -166,7 +166,7 @@ class Matcher(Grammar):
         token = self._tokens.as_allowed(token, mask)
         self._accepted.append(token)
         with self._turn:
-            mask = _mask_after(self._matcher, token, self._tokens)
+            mask = self._mask_after(self._matcher, token)
             if self._scout and not self._scout.consume_token(token):
                 self._scout = None
         if mask is None:  # perhaps only because a copy hit a limit
@@ -181,7 +181,7 @@ class Matcher(Grammar):
             return
         self._drafts.append(self._tokens.as_allowed(token, mask))
         with self._turn:
-            mask = _mask_after(self._scout, self._drafts[-1], self._tokens) if self._scout else None
+            mask = self._mask_after(self._scout, self._drafts[-1]) if self._scout else None
         if mask is None:
             scout, mask = self._replay()
             self._scout = None if mask is None else scout
@@ -194,25 +194,17 @@ class Matcher(Grammar):
             if self._scout and not self._scout.rollback(1):
                 self._scout = None
 
-    def _replay(self) -> tuple[Any, Bits | None]:
+    def _mask_after(self, matcher: Any, token: int) -> Mask | None:
+        matcher.consume_token(token)
+        return self._tokens.mask_of(matcher)
+
+    def _replay(self) -> tuple[Any, Mask | None]:
         """A new matcher, taken along the accepted tokens and the drafts as plain decoding would, and its last mask."""
         matcher = self._build()
-        mask = _mask_of(matcher, self._tokens)
+        mask = self._tokens.mask_of(matcher)
         for token in (*self._accepted, *self._drafts):
-            mask = _mask_after(matcher, token, self._tokens)
+            mask = self._mask_after(matcher, token)
         return matcher, mask
-
-
-def _mask_of(matcher: Any, tokens: GrammarTokens) -> Bits | None:
-    mask = np.empty(tokens.guide_words, np.int32)
-    # `compute_bitmask` takes ten times as long, to make bytes. This call checks the size.
-    matcher.unsafe_compute_mask_ptr(mask.ctypes.data, mask.nbytes)
-    return None if matcher.is_error() else mask
-
-
-def _mask_after(matcher: Any, token: int, tokens: GrammarTokens) -> Bits | None:
-    matcher.consume_token(token)
-    return _mask_of(matcher, tokens)
 
 
 def brief(message: str) -> str:

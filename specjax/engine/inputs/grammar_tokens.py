@@ -5,10 +5,11 @@ such as `</think>`, are plain text to the tokenizer and to the user. So each of 
 of the vocabulary that is plain text with the same bytes. A grammar can then name the token, or spell it.
 """
 
+import ctypes
 import functools
 import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from jaxtyping import Int
@@ -17,6 +18,8 @@ from specjax.rounding import cdiv
 
 Bits = Int[np.ndarray, "words"]  # a bit for each token, 32 to a word
 
+_RECENT_MASKS = 256
+_SAMPLE_STRIDE = 97
 _SETS_OF_TWINS = 256  # that are remembered. Most masks allow all twins or none
 _PIECE = 4096  # bytes of forced text tokenised at once, which holds the interpreter. Only its first tokens matter
 
@@ -32,6 +35,14 @@ def only_bit(bits: Bits) -> int | None:
     index = int(np.flatnonzero(bits)[0])
     word = int(bits[index]) & 0xFFFFFFFF
     return 32 * index + word.bit_length() - 1 if word.bit_count() == 1 else None
+
+
+class Mask(NamedTuple):
+    """Requests share it, so it must not be changed."""
+
+    raw: bytearray
+    with_twins: Bits  # the same bytes
+    allowed: Bits  # as the model needs it
 
 
 class GrammarTokens:
@@ -56,7 +67,8 @@ class GrammarTokens:
         self.eos_token_id = end_ids[0]
         self.bos_token_id = None
         self.guide = llguidance.LLTokenizer(llguidance.TokenizerWrapper(self), eos_token=list(end_ids))
-        self.guide_words = cdiv(len(self.tokens), 32)  # in one of its masks
+        self._guide_words = cdiv(len(self.tokens), 32)  # in one of its masks
+        self._recent: dict[bytes, Mask] = {}  # by a sample of their bytes, as hashing them all would take too long
 
         self.nothing: Bits = np.zeros(self._words, np.int32)
         self.everything: Bits = np.full(self._words, -1, np.int32)
@@ -88,8 +100,24 @@ class GrammarTokens:
         flags[list(tokens)] = 1
         return np.packbits(flags, bitorder="little").view(np.int32)
 
-    def without_twins(self, bits: Bits) -> Bits:
-        """A mask of llguidance's as the model needs it: a token is allowed if it or its twin is."""
+    def mask_of(self, matcher: Any) -> Mask | None:
+        """None if the matcher has failed. Most masks recur, as within a string, and are then the same object."""
+        found = bytearray(4 * self._guide_words)
+        # `compute_bitmask` takes ten times as long, to make bytes. This call checks the size.
+        matcher.unsafe_compute_mask_ptr(ctypes.addressof(ctypes.c_char.from_buffer(found)), len(found))
+        if matcher.is_error():
+            return None
+        sample = bytes(found[::_SAMPLE_STRIDE])
+        known = self._recent.get(sample)
+        if known is None or known.raw != found:
+            if len(self._recent) >= _RECENT_MASKS:
+                self._recent.clear()
+            own = np.frombuffer(found, np.int32)
+            known = self._recent[sample] = Mask(raw=found, with_twins=own, allowed=self._without_twins(own))
+        return known
+
+    def _without_twins(self, bits: Bits) -> Bits:
+        """A token is allowed if it or its twin is."""
         own = bits[: self._words]
         twins = int.from_bytes(bits[self._words :].tobytes(), "little")
         if not twins:
@@ -105,6 +133,6 @@ class GrammarTokens:
         words = np.flatnonzero(bits)
         return words, bits[words]
 
-    def as_allowed(self, token: int, bits: Bits) -> int:
-        """The token itself if llguidance's mask allows it, and otherwise any twin."""
-        return token if has_bit(bits, token) else self._twins.get(token, token)
+    def as_allowed(self, token: int, mask: Mask) -> int:
+        """The token itself if llguidance allows it, and otherwise any twin."""
+        return token if has_bit(mask.with_twins, token) else self._twins.get(token, token)

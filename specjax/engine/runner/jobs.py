@@ -55,7 +55,7 @@ def round_keys(plan: Plan, program: Program) -> list[Key]:
 
 
 def masks_key(size: Processing) -> str:
-    return f"masks for {size.rows} nodes"
+    return f"{size.rows} masks"
 
 
 def _adapted(step: Any) -> programs.Step:
@@ -134,8 +134,8 @@ def jobs(plan: Plan, sketch: tuple[Pair, State]) -> dict[Key, Job]:
             processors=tuple(function for _, function in plan.processors),
         )
         add(launch, process, launch.requests)
-        masks = programs.StoreGrammarMasks(sketch=sketch, inputs=(transfers.masks_layout(vocab),))
-        add(masks_key(launch), masks, launch.rows)
+        masks = programs.StoreGrammarMasks(sketch=sketch, inputs=transfers.masks_layouts(vocab))
+        add(masks_key(launch), masks, launch.rows, plan.processing[-1].rows)
     if plan.caching:
         add(HISTORY, programs.StoreHistory(sketch=sketch, inputs=(transfers.history_layout(plan.pool),)), HISTORY_ROWS)
     if plan.page_axes:

@@ -66,7 +66,7 @@ class LogitsProcessing:
         self._output = transfers.logprobs_layout(plan, vocab)
         self._words = mask_words(vocab)
         # Kept, as fresh pages cost more than the copy. Masks are built only once the last round has come back.
-        self._mask_buffers: dict[tuple[int, Processing], Buffer] = {}  # by the launch's number within its round
+        self._mask_buffers: dict[tuple[int, int], Buffer] = {}  # by the launch's number within its round, and rows
 
     def launch(self, due: list[Due]) -> list[NodeLogprobs]:
         """In as many launches as it takes."""
@@ -94,21 +94,34 @@ class LogitsProcessing:
                 roots[own.row] = rank * size.rows + next_row
                 next_row += own.nodes
 
-        masked = [(roots[own.row], own.masks) for own in taken.values() if own.masks is not None]
+        masked = [(*divmod(roots[own.row], size.rows), own.masks) for own in taken.values() if own.masks is not None]
         if masked:
-            self._store_masks(size, number, masked)
+            self._store_masks(number, masked)
         (logprobs,) = self._launch(size, self._describe(len(queues) * size.requests, taken))
         wanted = {own.row: roots[own.row] for own in taken.values() if own.seq.request.wants_scores}
         return NodeLogprobs(FutureOutput(logprobs, self._output), wanted)
 
-    def _store_masks(self, size: Processing, number: int, masked: list[tuple[int, Masks]]) -> None:
-        if (number, size) not in self._mask_buffers:
-            self._mask_buffers[number, size] = np.zeros((self._plan.ranks * size.rows, self._words), np.int32)
-        buffer = self._mask_buffers[number, size]
-        for root, masks in masked:
+    def _store_masks(self, number: int, masked: list[tuple[int, int, Masks]]) -> None:
+        """Each entry has a rank, a root's row within it, and a tree's masks. One that recurs is sent only once."""
+        plan = self._plan
+        picks = np.zeros((plan.ranks, plan.processing[-1].rows), np.int32)
+        places: list[dict[int, int]] = [{} for _ in range(plan.ranks)]  # of each rank's masks, by their identities
+        distinct: list[Masks] = [[] for _ in range(plan.ranks)]
+        for rank, root, masks in masked:
             for row, mask in enumerate(masks, root):
+                if id(mask) not in places[rank]:
+                    places[rank][id(mask)] = len(distinct[rank])
+                    distinct[rank].append(mask)
+                picks[rank, row] = places[rank][id(mask)]
+
+        size = next(size for size in plan.processing if size.rows >= max(map(len, distinct)))
+        if (number, size.rows) not in self._mask_buffers:
+            self._mask_buffers[number, size.rows] = np.zeros((plan.ranks * size.rows, self._words), np.int32)
+        buffer = self._mask_buffers[number, size.rows]
+        for rank, masks in enumerate(distinct):
+            for row, mask in enumerate(masks, rank * size.rows):
                 buffer[row] = mask[: self._words]
-        self._launch(masks_key(size), buffer)
+        self._launch(masks_key(size), buffer, picks.reshape(-1, 1))
 
     def _describe(self, count: int, taken: Mapping[int, Due]) -> Buffer:
         rows = list(taken)

@@ -207,9 +207,11 @@ class StoreReply(Step):
 class StoreGrammarMasks(Step):
     """A program apart from the one that reads the masks, so that requests without grammars send none."""
 
-    def run(self, pair: Pair, state: State, masks: Int[Array, "rows words"]) -> tuple[State, None]:
+    def run(
+        self, pair: Pair, state: State, masks: Int[Array, "some words"], picks: Int[Array, "rows"]
+    ) -> tuple[State, None]:
         assert state.held
-        return state._replace(held=state.held.with_masks(masks)), None
+        return state._replace(held=state.held._replace(grammar_masks=masks.take(picks, 0, mode="clip"))), None
 
 
 def _is_batch(part: Any) -> bool:

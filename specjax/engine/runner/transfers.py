@@ -149,8 +149,9 @@ def processing_layout(plan: Plan) -> Layout[ProcessedRequests]:
     return Layout(ProcessedRequests(batch=batch, metadata=metadata_layout(plan).fields, places=ints(), sizes=ints()))
 
 
-def masks_layout(vocab: int) -> Layout[Int[Array, "rows words"]]:
-    return Layout(ints(mask_words(vocab)))
+def masks_layouts(vocab: int) -> tuple[Layout[Int[Array, "some words"]], Layout[Int[Array, "rows"]]]:
+    """The distinct masks, and which of them each node has."""
+    return Layout(ints(mask_words(vocab))), Layout(ints())
 
 
 def history_layout(pool: CacheConfig) -> Layout[HistoryPieces]:

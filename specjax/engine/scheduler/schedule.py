@@ -104,13 +104,15 @@ class StepScheduler:
         if not plan.mixed or self._ranks.next_prefill_is_scoring() or any(seq.predicted_tokens for seq in ready):
             return None
         batch = most_on_one_rank(ready)
-        passes = {program: self._pass_for(program, batch, backlog) for program in plan.options(batch, in_stages=True)}
-        options = [program for program in passes if passes[program]]
-        if not options:
+        found = {program: self._pass_for(program, batch, backlog) for program in plan.options(batch, in_stages=True)}
+        passes = {program: size for program, size in found.items() if size}
+        if not passes:
             return None
+        # Trees that crowd out the prompts would leave ever more requests waiting, and so shrink the batch.
+        fair = [p for p, size in passes.items() if size.tokens - batch * p.nodes >= min(backlog, size.tokens // 2)]
+        options = fair or list(passes)
         program = tuner.choose(options, len(ready), beside_prompts=True)
         mixed = passes[program]
-        assert mixed
         is_full = batch * program.nodes + backlog >= _FULL_ENOUGH * mixed.tokens
         if not is_full and batch >= _CROWD and self._steps_waited < _MOST_STEPS_WAITED:
             self._steps_waited += 1
