@@ -35,10 +35,12 @@ def split_heads(
     head_dim = 2 * half
     kv_heads = (qkv.shape[1] // head_dim - heads) // 2
     counts = (heads, kv_heads, kv_heads)
+    kinds = [kind for kind, count in enumerate(counts) if count]  # there may be no queries
     arrays, structure = jax.tree.flatten((qkv.reshape(len(qkv), -1, head_dim), rope, head_gains, rows))
 
     def kernel(*args: Ref) -> None:
         qkv_ref, rope_ref, gain_refs, rows_ref = jax.tree.unflatten(structure, args[: len(arrays)])
+        outputs = dict(zip(kinds, args[len(arrays) :], strict=True))
         row = lax.axis_index("row")
         picked = row if rows_ref is None else rows_ref[row]
         source = jnp.minimum(picked, len(qkv) - 1)
@@ -52,7 +54,7 @@ def split_heads(
             if kind < 2:
                 first, second = y[:half], y[half:]
                 y = jnp.concatenate([first * cos - second * sin, second * cos + first * sin])
-            out = args[len(arrays) + kind]
+            out = outputs[kind]
             out[row, head] = jnp.where(picked < len(qkv), y, 0).astype(out.dtype)
 
         # All loads come before the first store, so that they are in flight together.
@@ -66,11 +68,12 @@ def split_heads(
             pl.when(head < counts[kind])(functools.partial(store, kind, head, y))
 
     num_rows = len(qkv) if rows is None else len(rows)
-    return lanes.kernel(
+    parts = lanes.kernel(
         kernel,
-        out_type=tuple(jax.ShapeDtypeStruct((num_rows, count, head_dim), qkv.dtype) for count in counts),
+        out_type=tuple(jax.ShapeDtypeStruct((num_rows, counts[kind], head_dim), qkv.dtype) for kind in kinds),
         grid=(num_rows,),
         grid_names=("row",),
         approx_math=True,
         kernel_name="split_heads",
     )(*arrays)
+    return tuple(parts) if heads else (jnp.zeros((num_rows, 0, head_dim), qkv.dtype), *parts)

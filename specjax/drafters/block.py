@@ -5,6 +5,7 @@ for the token before it, and estimates how likely each draft is to be accepted. 
 earlier ones. `dflash2.py` and `domino.py` build on this module.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, cast
@@ -166,13 +167,10 @@ class BlockDrafter(Drafter, Deriving):
         eps = self.layout.config.norm_eps
 
         def local(joined: Linear, x: Array, norm: RMSNorm, rope: Array, key_gains: Array) -> list[KV]:
-            def split(columns: Array, gain: Array) -> KV:
-                _, keys, values = split_heads(columns, rope, head_gains=(gain, gain), heads=0, eps=eps)
-                return keys, values
-
-            by_layer = joined.local(x, norm).reshape(len(x), len(attentions), -1)
-            keys, values = jax.vmap(split, (1, 0))(by_layer, key_gains)
-            return list(zip(keys, values, strict=True))
+            by_layer = jnp.split(joined.local(x, norm), len(attentions), axis=1)
+            split = functools.partial(split_heads, rope=rope, heads=0, eps=eps, backend=joined.backend)
+            parts = (split(columns, head_gains=(gain, gain)) for columns, gain in zip(by_layer, key_gains, strict=True))
+            return [(keys, values) for _, keys, values in parts]
 
         rope = batch.rope_table(attentions[0].rope)
         key_gains = jnp.stack([attention.head_gains[1][...] for attention in attentions])

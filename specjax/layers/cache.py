@@ -1,6 +1,7 @@
 """What layers keep between steps. Each kind of layer defines its own state, and the cache only holds them."""
 
 import dataclasses
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol, Self
@@ -78,6 +79,10 @@ class LayerState:
         """Keeps the accepted tokens. `pending` has an entry for each of its layers, in order."""
         raise NotImplementedError
 
+    def commit_stacked(self, pending: Pending, accepted: Accepted, *, layers: int) -> Self:
+        """The same, with the layers on a leading axis of each array."""
+        return self.commit([jax.tree.map(operator.itemgetter(layer), pending) for layer in range(layers)], accepted)
+
 
 class StateSpec(Protocol):
     """Describes one layer's state. Layers whose specs are equal share a `LayerState`, so it must be hashable."""
@@ -139,6 +144,14 @@ class Cache:
         for place, own in zip(self.places, pending, strict=True):
             lists[place.kind].append(own)
         return lists
+
+    def commit_stacked(self, pending: Sequence[Pending], accepted: Accepted) -> "Cache":
+        """As `commit`, with an entry for each state, whose arrays have its layers on a leading axis."""
+        states = []
+        for kind, (state, own) in enumerate(zip(self.states, pending, strict=True)):
+            layers = sum(place.kind == kind for place in self.places)
+            states.append(state.commit_stacked(own, accepted, layers=layers))
+        return self.with_states(states)
 
     def commit(self, pending: Sequence[Pending], accepted: Accepted) -> "Cache":
         """Keeps the accepted tokens of a pass. `pending` has an entry for each layer."""

@@ -169,6 +169,10 @@ class PagedKV(KVState):
     def commit(self, pending: Sequence[KV], accepted: Accepted) -> Self:
         return self._write(pending, self._table(accepted), accepted.positions, first_layer=0)
 
+    def commit_stacked(self, pending: KV, accepted: Accepted, *, layers: int) -> Self:
+        """To cut the layers apart and join them again would cost the compiler seconds."""
+        return self.commit([tuple(plane.reshape(-1, *plane.shape[2:]) for plane in pending)], accepted)
+
     def store(self, kv: KV, batch: ForwardBatch, layer: Int[Array, ""]) -> Self:
         return self._write([kv], self._table(batch), batch.stored_positions, first_layer=layer)
 
@@ -245,7 +249,10 @@ class PagedKV(KVState):
         *,
         first_layer: int | Int[Array, ""],
     ) -> Self:
-        """Stores the keys and values of consecutive layers at each token's position, unless that is negative."""
+        """Stores the keys and values of consecutive layers at each token's position, unless that is negative.
+
+        An entry of `layers` may hold several layers, each with its B rows.
+        """
         size = self.page_size // self.cp_size
 
         def local(data: Array, layers: Sequence[KV], replicated: tuple) -> Array:
@@ -257,7 +264,8 @@ class PagedKV(KVState):
                 kept &= offsets // size == lax.axis_index(CP)
                 offsets %= size
             kv = jnp.stack([plane for planes in layers for plane in planes])
-            kv = kv.reshape(len(layers), data.shape[1], -1, *kv.shape[3:])
+            by_layer = (data.shape[1], positions.size, *kv.shape[3:])
+            kv = kv.reshape(len(layers), by_layer[0], -1, *by_layer[1:]).swapaxes(1, 2).reshape(-1, *by_layer)
             rows = jnp.where(kept, pages * size + offsets, -1).reshape(-1)
             return kernel.write_cache(data, self.as_held(kv), rows, first_layer, backend=self.backend)
 

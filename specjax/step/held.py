@@ -1,7 +1,6 @@
 """What one stage of a round leaves in the state for the next. Its sizes are fixed, so stages combine freely."""
 
 import dataclasses
-import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -102,10 +101,9 @@ class Held(NamedTuple):
     def with_choices(self, choices: Int[Array, "B N"]) -> "Held":
         return self._replace(choices=_over_the_start(self.choices, choices))
 
-    def pending_of(self, batch: ForwardBatch, rows: int, cache: Cache) -> list[Pending]:
-        """Each layer's, for trees that fill so many rows."""
-        grids = [jax.tree.map(lambda x: jax.vmap(batch.unpack)(x[:, :rows]), kind.arrays) for kind in self.pending]
-        return [jax.tree.map(operator.itemgetter(place.layer), grids[place.kind]) for place in cache.places]
+    def pending_of(self, batch: ForwardBatch, rows: int) -> list[Pending]:
+        """For `Cache.commit_stacked`, of trees that fill so many rows."""
+        return [jax.tree.map(lambda x: jax.vmap(batch.unpack)(x[:, :rows]), kind.arrays) for kind in self.pending]
 
 
 def mask_words(vocab: int) -> int:

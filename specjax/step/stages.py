@@ -7,6 +7,7 @@ the target's layers, so the ways to run a round add up where whole programs woul
 """
 
 import dataclasses
+import functools
 from typing import NamedTuple
 
 import jax
@@ -176,7 +177,7 @@ def sample_held(
         context=context,
         forward_batch=trees,
         features=held.hidden[:budget, :0] if held.features is None else held.features[:budget],
-        pending=held.pending_of(trees, budget, state.cache),
+        commit=functools.partial(state.cache.commit_stacked, held.pending_of(trees, budget)),
     )
 
 

@@ -1,5 +1,7 @@
 """The three stages of verifying a batch of trees: `forward_tree`, `walk_tree` and `commit_path`."""
 
+import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +11,7 @@ from kernels_pallas.accept import walk
 from specjax.drafters.base import Context, Run
 from specjax.drafters.tree import Tree
 from specjax.layers.batch import ForwardBatch, Packing
-from specjax.layers.cache import Accepted, Pending
+from specjax.layers.cache import Accepted, Cache
 from specjax.layers.stack import StackOutput
 from specjax.sampling import own_rule
 from specjax.sampling.accept import sample_nodes
@@ -25,7 +27,7 @@ class SampledTree(NamedTuple):
     context: Context
     forward_batch: ForwardBatch
     features: Float[Array, "T features"]  # the target's, for the drafter
-    pending: list[Pending]  # each of its layers'
+    commit: Callable[[Accepted], Cache]  # writes some of the nodes to the target's cache
     # These two are not kept between the stages of a round.
     output: StackOutput | None = None
     logits: Float[Array, "T V"] | None = None
@@ -54,7 +56,7 @@ def forward_tree(
         context=context,
         forward_batch=forward_batch,
         features=target.features(output, pair.drafter.taps),
-        pending=output.pending,
+        commit=functools.partial(state.cache.commit, output.pending),
         output=output,
         logits=logits,
     )
@@ -134,7 +136,7 @@ def commit_path(pair: Pair, state: State, batch: Batch, *, sampled: SampledTree,
     )
     kept = jnp.where(on_path, sampled.forward_batch.positions, -1)
     state = state._replace(
-        cache=state.cache.commit(sampled.pending, Accepted(kept, batch.page_table, batch.window_table)),
+        cache=sampled.commit(Accepted(kept, batch.page_table, batch.window_table)),
         draft=pair.drafter.observe(state.draft, committed),
     )
     if num_nodes > 1:

@@ -100,6 +100,15 @@ def test_project_qkv_norms_and_turns_queries_and_keys(rows, heads, kv_heads, hea
         assert_close(actual, wanted)
 
 
+def test_split_heads_takes_keys_and_values_without_queries(backend):
+    draw = drawer()
+    qkv, rope, gains = draw(9, 10 * 128), np.float32(draw(2, 9, 64)), tuple(draw(2, 128))
+    options = {"head_gains": gains, "eps": EPS, "backend": backend}
+    none, *found = split_heads(qkv[:, 6 * 128 :], rope, heads=0, **options)
+    assert none.shape == (9, 0, 128)
+    np.testing.assert_array_equal(np.float32(found), np.float32(split_heads(qkv, rope, heads=6, **options)[1:]))
+
+
 def test_split_heads_picks_rows_and_gives_zeros_past_the_last(backend):
     draw = drawer()
     qkv, rope, gains = draw(9, 10 * 128), np.float32(draw(2, 9, 64)), tuple(draw(2, 128))
