@@ -40,7 +40,9 @@ def write_cache(
     if backend in TPU_BACKENDS:
         return _write_by_dma(cache, kv.reshape(*kv.shape[:3], width), rows, first_layer, backend=backend)
     # With the layer folded in as a constant, each layer's scatter would be compiled apart.
-    planes = layer_planes * jax.lax.optimization_barrier(jnp.asarray(first_layer, jnp.int32)) + jnp.arange(layer_planes * layers)
+    planes = layer_planes * jax.lax.optimization_barrier(jnp.asarray(first_layer, jnp.int32)) + jnp.arange(
+        layer_planes * layers
+    )
     plane_rows = pages * page_size
     # Index -1 would wrap around, so dropped rows point past the end instead.
     past_end = total_layers * layer_planes * plane_rows

@@ -10,12 +10,12 @@ from typing import Any
 
 import jax
 import numpy as np
-import psutil
 from jax.sharding import PartitionSpec
 from jaxtyping import Array
 from tqdm.auto import tqdm
 
 from specjax.engine.runner import own_programs, spmd, traces
+from specjax.engine.runner.kernels_first import KernelsFirst
 from specjax.engine.runner.lockstep import Link
 from specjax.layers.cache import CacheConfig
 from specjax.step.state import Pair, State, init_state
@@ -57,20 +57,6 @@ _FREE = "free the state"
 _MAKE = "make the state"
 
 
-_COMPILERS_A_CORE = 8  # for a GPU
-_COMPILER_MEMORY = 2**29  # bytes allowed for each
-
-
-def _compilers() -> int:
-    """How many programs are compiled at once."""
-    if jax.default_backend() != "gpu":
-        return min(traces.cores(), 16)
-    # XLA and Mosaic set LLVM's options differently, so each waits until no thread is in the other. Only with many
-    # programs under way does either have work for all cores.
-    fit_in_memory = psutil.virtual_memory().available // _COMPILER_MEMORY
-    return max(min(_COMPILERS_A_CORE * traces.cores(), fit_in_memory), 1)
-
-
 class Device:
     """Build it under the mesh, if there is one. All that it is told to do, the other hosts' are told too."""
 
@@ -104,8 +90,9 @@ class Device:
         folder = traces.folder()
         num_helpers = traces.helpers()
         self._helpers = traces.Helpers(num_helpers)
+        self._kernels = KernelsFirst(traces.cores())
         options = compiler_options(jax.default_backend(), loops=self._loops)
-        pool = ThreadPoolExecutor(_compilers())
+        pool = ThreadPoolExecutor(min(traces.cores(), 16))
 
         def lower(function: Callable[..., Any], args: tuple) -> Any:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)
@@ -122,7 +109,12 @@ class Device:
             stored = trace.read()
             if stored or num_helpers < 2:
                 return lower(stored or trace.make(), args).compile
-            return lambda options: lower(self._helpers.make(trace), args).compile(options)
+
+            def lower_new() -> Any:
+                return lower(self._helpers.make(trace), args)
+
+            get_lowered = self._kernels.add(lower_new) if jax.default_backend() == "gpu" else lower_new
+            return lambda options: get_lowered().compile(options)
 
         self._bar = tqdm(total=len(jobs), desc="Compiling", disable=not progress)
         self._compiling: dict[Any, Future] = {}
@@ -141,12 +133,14 @@ class Device:
         except BaseException:
             for future in self._compiling.values():
                 future.cancel()
+            self._kernels.close()
             self._helpers.close()
             raise
 
     def wait(self) -> None:
         with self._dropping_the_rest():
             futures.wait(self._compiling.values())
+        self._kernels.close()
         self._helpers.close()
         self._bar.close()
         self.programs = {key: future.result() for key, future in self._compiling.items()}
