@@ -82,7 +82,7 @@ def test_a_vocabulary_that_does_not_divide_gives_one_devices_tokens_and_logprobs
     with jax.set_mesh(make_mesh(tp=4)):
         split_tokens, split_logprobs = jax.device_get(run(np.asarray(logits), *jax.device_get(others)))
     np.testing.assert_array_equal(split_tokens, tokens)
-    for split, whole in zip(split_logprobs, logprobs, strict=True):
+    for split, whole in zip(jax.tree.leaves(split_logprobs), jax.tree.leaves(logprobs), strict=True):
         np.testing.assert_allclose(split[: 2 * NODES], whole[: 2 * NODES], atol=1e-5)
 
 
