@@ -67,8 +67,8 @@ class Engine:
             mesh = as_served(mesh, dp=settings.get("dp_size"), cp=settings.get("cp_size"), tp=settings.get("tp_size"))
             settings |= {f"{axis}_size": size for axis, size in mesh.shape.items()}
         self.settings = loading.with_its_target(Settings.from_dict({"model_path": model_path, **settings}))
-        if mesh is not None and mesh.is_multi_process and self.settings.nnodes == 1 and not self.settings.distributed:
-            raise ConfigError("the mesh spans several hosts: set distributed=True, so that the others follow host 0")
+        if mesh is not None and (mesh.is_multi_process or self.settings.nnodes > 1 or self.settings.distributed):
+            raise ConfigError("mesh needs a single host: with nnodes or distributed, set dp_size, cp_size and tp_size")
         loading.prepare_jax()
         config = loading.target_config(self.settings)
         processors = check_processors(logits_processors or {}, self.settings, config)

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from specjax.errors import ConfigError
@@ -36,12 +37,12 @@ def tensors_in(arrays: Arrays, source: str) -> list[tuple[str, Shape, Read]]:
         if isinstance(arrays[name], np.ndarray):
             return np.array(arrays[name][index])
         with jax.set_mesh(None):
-            return part_of(fetched(name), index)
+            return _part_of(fetched(name), index)
 
     return [(name, tuple(array.shape), functools.partial(read, name)) for name, array in arrays.items()]
 
 
-def part_of(array: Array, index: tuple[Any, ...]) -> Array:
+def _part_of(array: Array, index: tuple[Any, ...]) -> Array:
     """`array[index]`, with no work where that is all of it."""
     sides = zip(index, array.shape, strict=False)
     is_whole = all(isinstance(own, slice) and own.indices(side) == (0, side, 1) for own, side in sides)
@@ -60,11 +61,20 @@ def _copy_to(device: jax.Device | None, array: Array) -> Array:
     return jax.device_put(array, device, may_alias=False)
 
 
+def as_dtype(array: Any, dtype: DTypeLike) -> Any:
+    """Converted where it lies, whatever the mesh in context."""
+    if not isinstance(array, jax.Array):
+        return array.astype(dtype, copy=False)
+    with jax.set_mesh(None):
+        return array.astype(dtype)
+
+
 def is_finite(array: Any) -> bool:
     if not jnp.issubdtype(array.dtype, jnp.floating) or not array.size:
         return True
     if isinstance(array, jax.Array):
-        return bool(_is_finite(array))
+        with jax.set_mesh(None):
+            return bool(_is_finite(array))
     # NumPy is slow with 8 and 16 bits. But less their sign, floats are in the order of their bits, with NaN last.
     bits = array.view(f"u{array.itemsize}")
     magnitudes = bits & np.iinfo(bits.dtype).max >> 1 if jnp.finfo(array.dtype).min < 0 else bits

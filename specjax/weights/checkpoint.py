@@ -18,7 +18,7 @@ from kernels_pallas.backend import Backend
 from kernels_pallas.quantised import Quantised
 from specjax.errors import ConfigError
 from specjax.rounding import cdiv
-from specjax.weights.arrays import Arrays, tensors_in
+from specjax.weights.arrays import Arrays, as_dtype, tensors_in
 from specjax.weights.files import Read, Shape, tensors
 from specjax.weights.hub import weight_files
 from specjax.weights.quantised import Scheme
@@ -162,7 +162,7 @@ class Checkpoint(Weights):
                 raise ConfigError(
                     f"{self.source}: tensor {stored_name} is quantised ({tensor.dtype}), and has no scales"
                 )
-            return tensor.astype(dtype if is_float else np.int32, copy=False)
+            return as_dtype(tensor, dtype if is_float else np.int32)
 
         return converted
 
@@ -330,8 +330,8 @@ def _numbered(pattern: str, count: int) -> list[str]:
 
 
 def _on_the_host(read: Read, index: tuple[slice, ...]) -> np.ndarray:
-    with jax.set_mesh(None):
-        return np.asarray(read(index))
+    values = read(index)
+    return np.array(values) if isinstance(values, jax.Array) else values
 
 
 def rows_of(read: Callable[..., np.ndarray], rows: np.ndarray) -> Read:

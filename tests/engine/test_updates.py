@@ -77,6 +77,14 @@ def started(request, tmp_path_factory):
         old = list(map(figures, engine.generate(PROMPTS, PARAMS)))
         for (old_ids, _, old_passes), (new_ids, _, new_passes) in zip(old, new, strict=True):
             assert old_ids != new_ids and len(old_passes) > 1 and len(new_passes) > 1
+        with debug_lines("jax._src.dispatch") as lines:  # not even the first update compiles
+            engine.update_weights(target, draft)
+            engine.update_weights(tensors_of(target), tensors_of(draft))
+            engine.release_memory_occupation()
+            engine.resume_memory_occupation()
+            engine.generate(PROMPTS, PARAMS)
+            jax.jit(lambda: 0)()
+        assert len([line for line in lines if "XLA compilation" in line.getMessage()]) == 1
         yield Setup(engine, target, draft, old, new)
 
 
@@ -127,9 +135,8 @@ def test_open_requests_end_on_the_old_weights_and_later_ones_get_the_new(setup, 
 
     monkeypatch.setattr(engine._worker, "wait_for_the_end_of", submit_more)
     running = Running(engine, until_drained=True)
-    with ThreadPoolExecutor(1) as pool, debug_lines("jax._src.dispatch") as lines:
+    with ThreadPoolExecutor(1) as pool:
         assert engine.update_weights(setup.target, setup.draft) == "1"
-    assert not [line.getMessage() for line in lines if "XLA compilation" in line.getMessage()]
     assert same(running.result(), setup.old) and versions(running.result()) == ["0"] * 3
     replies = later[0].result()
     assert same(replies, setup.new) and versions(replies) == ["1"] * 3
@@ -385,6 +392,7 @@ def test_a_mesh_gives_the_sizes():
     for mesh, sizes, message in (
         (ours, {"tp_size": 4}, "tp_size is 4, which does not fit"),
         (foreign, {"tp_size": 2}, "must be 4, the devices of the mesh"),
+        (ours, {"distributed": True}, "mesh needs a single host"),
         (devices, {}, "mesh must be a jax.sharding.Mesh"),
     ):
         with pytest.raises(ConfigError, match=message):

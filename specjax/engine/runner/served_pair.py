@@ -10,7 +10,7 @@ import jax
 from specjax.errors import EngineError
 from specjax.step.state import Pair
 
-UNCHANGEABLE = "an engine takes new weights only through update_weights"
+UNCHANGEABLE = "an engine takes new weights only through update_weights: change a copy, and pass that"
 
 
 class ServedPair:

@@ -90,7 +90,7 @@ class CompressedTensors(Format):
 
 
 def _open_integers(checkpoint: Checkpoint, module: str) -> tuple[Code, Read, Shape]:
-    outputs, inputs = map(int, checkpoint.open(f"{module}.weight_shape", (2,))(()))
+    outputs, inputs = map(int, checkpoint.open(f"{module}.weight_shape", (2,))(()).tolist())
     packed = f"{module}.weight_packed"
     bits = 8 if checkpoint.shapes.get(packed) == (outputs, cdiv(inputs, 4)) else 4
     words = checkpoint.open_as_stored(packed, (outputs, cdiv(inputs * bits, 32)), np.int32)

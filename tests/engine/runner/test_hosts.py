@@ -40,11 +40,13 @@ def check_concurrent_streams(url):
     "victim, devices, sizes", [(1, 1, ["--tp", "2"]), exhaustive(0, 2, ["--tp", "2", "--dp", "2"])]
 )
 def test_two_hosts_serve_and_die_together(victim, devices, sizes, tmp_path):
-    with hosts(tmp_path, devices, *[SPECULATION + sizes] * 2) as processes:
+    with hosts(tmp_path, devices, *[[*SPECULATION, *sizes, "--enable-memory-saver"]] * 2) as processes:
         url, prompt = url_of(processes[0], tmp_path), expected(DRAFT)["cases"][0]["prompt_ids"]
         with contextlib.closing(events(url, prompt, LONG)) as aborted:
             next(aborted)
             check_concurrent_streams(url)
+        for route in ("pause_generation", "release_memory_occupation", "wake_up"):
+            httpx.post(f"{url}/{route}", timeout=120, trust_env=False).raise_for_status()
         check_concurrent_streams(url)
 
         stream = events(url, prompt, LONG)
