@@ -149,10 +149,13 @@ def test_arrays_replace_the_weights_one_at_a_time(setup, monkeypatch):
     arrays = jax.device_put((tensors_of(setup.target), tensors_of(setup.draft)), jax.devices()[-1])
     old = [weakref.ref(array) for array in jax.tree.leaves(engine.pair)]
     alive = []
+    filled = set()
     fill = Weight.fill
 
     def counting(weight, values):
-        alive.append(sum(array() is not None for array in old))
+        if weight not in filled:
+            alive.append(sum(array() is not None for array in old))
+        filled.add(weight)
         fill(weight, values)
 
     gc.collect()

@@ -85,6 +85,9 @@ class Update:
         boxed = self._boxed()
         for change in self._changes(boxed):
             change.weight.fill(jax.block_until_ready(change.values))
+            # A copy takes the place that the old values have just left. Otherwise each update would scatter the weights
+            # further over the memory that the steps, or a released cache, need in one piece.
+            change.weight.fill(jax.block_until_ready(jax.device_put(change.values, may_alias=False)))
         drafter = boxed.unboxed()
         if self._target is not None:
             refresh(target)
