@@ -46,16 +46,18 @@ def mixed_pass(target, cache, text, *, root, request, counts):
     return target.logits(output.streams[-1]), output.cache.commit(output.pending, kept)
 
 
-@pytest.mark.slow
-@each_family("glm-5.2", "nemotron-3", among=FAMILIES)
-def test_a_tree_beside_tiles_matches_transformers_on_a_mesh(name, tmp_path):
+def check_mixed_passes(name, tmp_path, *, page_size, **settings):
     """The tree of the second pass continues the tiles of the first, and later ones the accepted paths."""
     text, wanted = np.int32(PROMPT + REFERENCE[f"{name}/ids"].tolist()), REFERENCE[f"{name}/logits"]
     with jax.set_mesh(make_mesh(tp=2, cp=2)):
-        target = specjax.load(save_model(tmp_path, **FAMILIES[name]), dtype="float32").target
+        target = specjax.load(save_model(tmp_path, **FAMILIES[name]), dtype="float32", **settings).target
+        backend = target.head.backend
         cache = jax.jit(
-            lambda: target.stack.init_cache(CacheConfig(slots=2, context_length=32, pages=8, page_size=8))
+            lambda: target.stack.init_cache(
+                CacheConfig(slots=2, context_length=32, pages=8, page_size=page_size, backend=backend)
+            )
         )()
+        assert cache.backend == backend
         for request, root in ((0, 0), (1, 18), (1, 21), (1, 24)):
             options = {"root": np.int32(root), "request": np.int32(request), "counts": np.int32([8, 8, 2])}
             logits, cache = mixed_pass(target, cache, text, **options)
@@ -64,3 +66,15 @@ def test_a_tree_beside_tiles_matches_transformers_on_a_mesh(name, tmp_path):
             for node, position in ((0, root), (2, root + 1), (3, root + 2)):
                 if position % 4 == 0:
                     np.testing.assert_allclose(logits[node], wanted[position // 4], atol=2e-4)
+
+
+@pytest.mark.slow
+@each_family("glm-5.2", "nemotron-3", among=FAMILIES)
+def test_a_tree_beside_tiles_matches_transformers_on_a_mesh(name, tmp_path):
+    check_mixed_passes(name, tmp_path, page_size=8)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss"])
+def test_so_do_the_interpreted_tpu_kernels_with_the_experts_in_groups(name, tmp_path):
+    check_mixed_passes(name, tmp_path, page_size=16, kernels="interpret", ep_size=2)
