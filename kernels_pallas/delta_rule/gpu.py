@@ -114,6 +114,12 @@ def _fetch_keys(q: Ref, k: Ref, into: Sequence[Ref], arrived: Ref, *, tile: Arra
             plgpu.copy_gmem_to_smem(source.at[tile, :, pl.ds((first + span) * SPAN, SPAN)], buffer.at[span], arrived)
 
 
+def _store(out: Ref, square: Square, *, first_row: Array, column: Array | int = 0) -> None:
+    """Rows count through all axes but the last. JAX 0.12.1 refuses a plain store of a 16-bit tile to global memory."""
+    row = lanes.row_numbers()
+    lanes.scatter_rows(out, (first_row + row) * out.shape[-1] + column, square.astype(out.dtype), live=row >= 0)
+
+
 def _within_kernel(q: Ref, k: Ref, gates: Ref, within: Ref, *scratch: Ref) -> None:
     queries, keys, buffers, arrived = scratch
     tile = lax.axis_index("tile")
@@ -127,9 +133,10 @@ def _within_kernel(q: Ref, k: Ref, gates: Ref, within: Ref, *scratch: Ref) -> No
 
     plgpu.barrier_wait(arrived)
     turned = _spans(keys, transposed=True)
-    within[tile, head, 1] = (_product(_spans(queries), turned) * left).astype(_HALF)
+    first_row = (tile * within.shape[1] + head) * 2 * TILE_ROWS
+    _store(within, _product(_spans(queries), turned) * left, first_row=first_row + TILE_ROWS)
     lower = jnp.where(row > column, _product(_spans(keys), turned) * left * lanes.widen(beta, SPAN), 0)
-    within[tile, head, 0] = _inverse(lower, buffers).astype(_HALF)
+    _store(within, _inverse(lower, buffers), first_row=first_row)
 
 
 def _read(tile: _Tile, matrix: list[Square], operands: _Operands) -> tuple[Square, Square]:
@@ -190,9 +197,7 @@ def _kernel(*args: Ref, matrices: Ref, ring: _Tile, operands: _Operands, arrived
         plgpu.barrier_wait(arrived.at[stage])
         tile = _Tile(*(buffer.at[stage] for buffer in ring))
         results, updates = _read(tile, matrix, operands)
-        row = lanes.row_numbers()  # JAX 0.12.1 refuses a plain store of a 16-bit tile to global memory
-        offsets = (index * out.shape[1] + row) * out.shape[2] + own_values.start
-        lanes.scatter_rows(out, offsets, results.astype(out.dtype), live=row >= 0)
+        _store(out, results, first_row=index * out.shape[1], column=own_values.start)
         after = functools.partial(_after, tile=tile, matrix=matrix, updates=updates, buffer=operands.faded)
 
         @pl.loop(0, pages.shape[1])
