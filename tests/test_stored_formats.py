@@ -19,7 +19,7 @@ from specjax.config import cli
 from specjax.config.server import ServerSettings
 from specjax.config.settings import setting
 from specjax.train import parse
-from specjax.training import answers, data, drafter_spec
+from specjax.training import answers, data, design
 from specjax.training.folder import RunFolder, claim
 from specjax.training.loop import train
 from specjax.training.settings import TrainSettings
@@ -119,13 +119,13 @@ def test_a_new_drafter_is_designed_as_it_was(name, flags):
     """A run from scratch stores no design, so its checkpoint fits only while the same settings give the same one."""
     settings = settings_of("unused", "--method", name, "--taps", 5, "--drafts", 3, *flags.split(), start=None)
     narrow = {"intermediate_size": 8, "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 8}
-    design = drafter_spec.designed(settings, expected(QWEN, "config.json") | narrow, 0)
-    stored = {key: x.shape for key, x in load_file(V1 / name / "model.safetensors").items() if design.trains(key)}
-    assert {key: shape for key, shape in design.shapes.items() if design.trains(key)} == stored
+    spec = design.designed(settings, expected(QWEN, "config.json") | narrow, 0)
+    stored = {key: x.shape for key, x in load_file(V1 / name / "model.safetensors").items() if spec.trains(key)}
+    assert {key: shape for key, shape in spec.shapes.items() if spec.trains(key)} == stored
     added = ("dtype", "torch_dtype", "specjax_format_version", "confidence_temperatures")
     assert {
         k: v for k, v in expected(V1 / name, "config.json").items() if k not in added
-    }.items() <= design.config.items()
+    }.items() <= spec.config.items()
 
 
 @pytest.mark.parametrize("version", [2, "1"])

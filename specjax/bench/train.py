@@ -14,11 +14,13 @@ from specjax.bench import floor, report
 from specjax.bench.shapes import TARGETS, random_target
 from specjax.layers.attention import AttentionConfig
 from specjax.models.config import ModelConfig
-from specjax.training import drafter_spec
+from specjax.training import design, drafter_spec
 from specjax.training.rows import Conversation, Packed
-from specjax.training.settings import METHODS, TrainSettings
+from specjax.training.settings import TrainSettings
 from specjax.training.step import Trainer
 from specjax.weights.source import RandomWeights
+
+_METHODS = ("EAGLE3", "DFLASH", "DSPARK")  # whose FLOPs are counted here
 
 
 def row_flops(spec: drafter_spec.DrafterSpec, target: ModelConfig, tokens: int, anchors: int) -> dict[str, float]:
@@ -50,9 +52,9 @@ def _measure(settings: TrainSettings) -> dict[str, Any]:
     dtype = loading.resolve_dtype(settings.dtype)
     tokens = settings.max_length
     target = random_target(shape, dtype, "reference")
-    spec = drafter_spec.designed(settings, TARGETS[shape], 0)
-    own = drafter_spec.target_tensors(RandomWeights(shape, dtype, "reference"), target.config)
-    tensors = drafter_spec.first_tensors(spec, own, np.ones(target.config.vocab_size), 0)
+    spec = design.designed(settings, TARGETS[shape], 0)
+    own = design.target_tensors(RandomWeights(shape, dtype, "reference"), target.config)
+    tensors = design.first_tensors(spec, own, np.ones(target.config.vocab_size), 0)
     trainer = Trainer(settings, spec, target, tensors)
     ids = np.random.default_rng(0).integers(target.config.vocab_size, size=(settings.batch_size, tokens))
     packed = Packed([Conversation(row, 1) for row in ids], tokens)
@@ -76,7 +78,7 @@ def _measure(settings: TrainSettings) -> dict[str, Any]:
 def main(prog: str, description: str, argv: list[str]) -> None:
     parser = argparse.ArgumentParser(prog, description=description, allow_abbrev=False)
     parser.add_argument("--shape", default="qwen3-8b", choices=TARGETS)
-    parser.add_argument("--method", default="DSPARK", type=str.upper, choices=METHODS)
+    parser.add_argument("--method", default="DSPARK", type=str.upper, choices=_METHODS)
     parser.add_argument("--tokens", type=report.count, default=4096, help="in a row (default: 4096)")
     parser.add_argument("--anchors", type=report.count, default=512, help="in a row (default: 512)")
     parser.add_argument("--batch-size", type=report.count, default=8, help="rows in a step, one at a time (default: 8)")

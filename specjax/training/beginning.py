@@ -10,7 +10,7 @@ from flax import nnx
 from specjax.drafters.base import Drafter
 from specjax.drafters.own import OwnDrafter, build_drafter, check_export, fill_parameters, import_drafter
 from specjax.models.decoder import Decoder
-from specjax.training import drafter_spec
+from specjax.training import design, drafter_spec
 from specjax.training.objective import Objective
 from specjax.training.own import OwnSpec, check_has_loss
 from specjax.training.rows import Conversation
@@ -34,13 +34,13 @@ def plan(settings: TrainSettings, target: Target, own: OwnDrafter | None, *, wit
         mtp = drafter_spec.mtp_layer(settings, target.json, target.checkpoint(jnp.float32), target.config)
         return lambda *_: mtp
     mask_token = 0 if settings.method == "EAGLE3" else _mask_token(settings, target)
-    spec = drafter_spec.designed(settings, target.json, mask_token, with_defaults=with_defaults)
+    spec = design.designed(settings, target.json, mask_token, with_defaults=with_defaults)
 
     def begin(_: Decoder, training: Sequence[Conversation]) -> tuple[Objective, dict[str, Any]]:
         counts = np.zeros(target.config.vocab_size, int)
         for conversation in training:
             np.add.at(counts, conversation.tokens[conversation.in_answer], 1)
-        return spec, drafter_spec.first_tensors(spec, target.ends(), counts, settings.seed)
+        return spec, design.first_tensors(spec, target.ends(), counts, settings.seed)
 
     return begin
 

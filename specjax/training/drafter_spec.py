@@ -1,8 +1,6 @@
 """A drafter as its checkpoint holds it: a published layout's config, and tensors under that layout's names."""
 
 import dataclasses
-import math
-import zlib
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,15 +13,13 @@ from jaxtyping import Array, Float
 
 from specjax.drafters import exports
 from specjax.drafters.block import BlockDrafter
-from specjax.drafters.block_layouts import CALIBRATION, spread_layers
+from specjax.drafters.block_layouts import CALIBRATION
 from specjax.drafters.detect import detect, load_drafter
 from specjax.drafters.eagle import Eagle
 from specjax.drafters.head import Head, check_ids
 from specjax.drafters.options import refuse_mask_embedding
 from specjax.errors import ConfigError
-from specjax.layers.attention import AttentionConfig
 from specjax.models.config import ModelConfig
-from specjax.models.config_file import with_text_config
 from specjax.models.decoder import Decoder
 from specjax.models.registry import read_model
 from specjax.step.forward import leave_the_kernels
@@ -41,7 +37,7 @@ from specjax.weights.source import Weights
 EMBEDDING = "embed_tokens.weight"
 HEAD = "lm_head.weight"
 _SELECTION_BIAS = ".e_score_correction_bias"  # it has no gradient, and stays in float32
-_DRAFTS = 7
+DRAFTS = 7
 
 
 class Tensors(Weights):
@@ -113,7 +109,7 @@ class DrafterSpec:
             drafts = drafter.layout.drafts
         elif method != "EAGLE3":
             drafts = drafts or drafter.shapes()[0].steps
-        return cls(method=method, config=config, shapes=survey.wanted, taps=drafter.taps, drafts=drafts or _DRAFTS)
+        return cls(method=method, config=config, shapes=survey.wanted, taps=drafter.taps, drafts=drafts or DRAFTS)
 
     @property
     def position_decay(self) -> float:
@@ -224,129 +220,3 @@ def published(
     if "d2t" in tensors:
         check_ids(jnp.arange(len(tensors["d2t"])) + tensors["d2t"], target.vocab_size, f"{path}: d2t")
     return spec, tensors
-
-
-def designed(
-    settings: TrainSettings, target_json: Mapping[str, Any], mask_token: int, *, with_defaults: bool = True
-) -> DrafterSpec:
-    """A new drafter with the target's layer shape: EAGLE-3 in SpecForge's layout, and the others in DeepSpec's.
-
-    `with_defaults` says whether the target's family fills in the keys that its config leaves out.
-    """
-    family, target, _ = read_model(target_json, settings.model_path)
-    if any(tap >= target.layers for tap in settings.tap_list):
-        raise ConfigError(f"taps are {settings.taps}, but the target's layers are 0 to {target.layers - 1}")
-    config = _layer_shape(target, family.config if with_defaults else with_text_config(target_json))
-    drafts = settings.drafts or _DRAFTS
-    present: dict[str, Shape] = {}
-    ids = [tap - 1 for tap in settings.tap_list]  # both layouts count layers' outputs
-    if settings.method == "EAGLE3":
-        size = settings.draft_vocab_size or min(32000, target.vocab_size)
-        if size > target.vocab_size:
-            raise ConfigError(f"draft_vocab_size is {size}, but the target has only {target.vocab_size} tokens")
-        config |= {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
-        config |= {"draft_vocab_size": size, "ttt_length": drafts}
-        if ids:
-            config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": ids, "use_aux_hidden_state": True}
-            config = exports.literal(config)
-        present = {"midlayer.hidden_norm.weight": (), HEAD: (), "d2t": (), "t2d": (target.vocab_size,)}
-    else:
-        layers = settings.layers or 5
-        is_dspark = settings.method == "DSPARK"
-        config |= {
-            "architectures": ["Qwen3DSparkModel"],
-            "model_type": "qwen3",
-            "num_hidden_layers": layers,
-            "layer_types": ["full_attention"] * layers,
-            "num_target_layers": target.layers,
-            "target_layer_ids": ids or spread_layers(layers, target.layers),
-            "block_size": drafts,
-            "mask_token_id": mask_token if settings.mask_token_id is None else settings.mask_token_id,
-            "num_anchors": settings.anchors,
-            "markov_rank": (settings.markov_rank or 256) if is_dspark else 0,
-            "enable_confidence_head": is_dspark,
-        }
-        if is_dspark:
-            config |= {"markov_head_type": "vanilla", "confidence_head_with_markov": True}
-    return DrafterSpec.of(config, Weights("the new drafter", present, jnp.float32), target=target, drafts=drafts)
-
-
-def _layer_shape(target: ModelConfig, keys: Mapping[str, Any]) -> dict[str, Any]:
-    """The config of grouped-query layers that are as wide as the target's. `keys` is the target's own config."""
-    attentions = target.parts(AttentionConfig)
-    if attentions:
-        heads = attentions[0].num_heads
-        kv_heads = attentions[0].num_kv_heads
-        head_dim = attentions[0].head_dim
-    else:  # heads of the usual size, in the usual groups
-        head_dim = min(128, target.hidden_size // 4 * 2)
-        heads = target.hidden_size // head_dim
-        kv_heads = math.gcd(heads, 8)
-    ends = {key: keys[key] for key in ("bos_token_id", "eos_token_id") if key in keys}
-    return {
-        **_drafter_rope(keys),
-        **ends,
-        "vocab_size": target.vocab_size,
-        "hidden_size": target.hidden_size,
-        "intermediate_size": target.intermediate_size,
-        "num_attention_heads": heads,
-        "num_key_value_heads": kv_heads,
-        "head_dim": head_dim,
-        "hidden_act": "silu",
-        "rms_norm_eps": target.norm_eps,
-        "max_position_embeddings": keys.get("max_position_embeddings", target.context_length),
-        "attention_bias": False,
-        "tie_word_embeddings": False,
-    }
-
-
-def _drafter_rope(keys: Mapping[str, Any]) -> dict[str, Any]:
-    """The RoPE of the target's layers that see the whole context, but over a whole head and with one set of factors."""
-    rope = {key: keys[key] for key in ("rope_theta", "rope_scaling", "rope_parameters") if key in keys}
-    for key in ("rope_scaling", "rope_parameters"):
-        options = rope.get(key)
-        if not options:
-            continue
-        options = options.get("full_attention") or options
-        if "short_factor" in options:  # LongRoPE's factors are fitted to the target's own heads
-            options = {"rope_type": "default", "rope_theta": options.get("rope_theta") or keys.get("rope_theta")}
-        share = options.get("partial_rotary_factor") or keys.get("partial_rotary_factor") or 1
-        rope[key] = options if share == 1 else options | {"partial_rotary_factor": 1}
-        if "rope_theta" in rope and options.get("rope_theta"):  # a default beside it would mislead older readers
-            rope["rope_theta"] = options["rope_theta"]
-    return rope
-
-
-def target_tensors(weights: Weights, config: ModelConfig) -> dict[str, np.ndarray]:
-    """The target's embedding, head and final norm, from a source that its family has adapted."""
-    shape = (config.vocab_size, config.hidden_size)
-    embedding = np.asarray(weights.take(EMBEDDING, *shape))
-    head = embedding if config.tie_word_embeddings and HEAD not in weights else np.asarray(weights.take(HEAD, *shape))
-    gains = np.asarray(weights.take(f"{config.final_norm}.weight", config.hidden_size))
-    return {EMBEDDING: embedding, HEAD: head, "norm.weight": gains}
-
-
-def first_tensors(
-    spec: DrafterSpec, target: Mapping[str, np.ndarray], counts: np.ndarray, seed: int
-) -> dict[str, np.ndarray]:
-    """Random layers under the target's own final norm and head. `counts` says how often answers hold each token."""
-
-    def draw(name: str, shape: Shape) -> np.ndarray:
-        if len(shape) == 1:
-            is_gain = name.endswith(".weight")
-            return np.ones(shape, np.float32) if is_gain else np.zeros(shape, np.float32)
-        noise = np.random.default_rng([seed, zlib.crc32(name.encode())]).standard_normal(shape, np.float32)
-        if "markov_w1" in name:
-            return noise
-        if "markov_w2" in name:  # the Markov term starts at nothing, as a low-rank adapter does
-            return np.zeros_like(noise)
-        return noise * np.float32((3 * shape[1]) ** -0.5)
-
-    given: dict[str, np.ndarray] = {"norm.weight": target["norm.weight"].astype(np.float32)}
-    if "d2t" in spec.shapes:
-        ids = np.sort(np.argsort(-counts, kind="stable")[: spec.shapes["d2t"][0]])
-        given |= {HEAD: target[HEAD][ids].astype(np.float32), "d2t": (ids - np.arange(len(ids))).astype(np.int32)}
-        given["t2d"] = np.isin(np.arange(len(counts)), ids)
-    else:  # DeepSpec's layout stores copies
-        given |= {name: target[name] for name in (EMBEDDING, HEAD)}
-    return given | {name: draw(name, shape) for name, shape in spec.shapes.items() if name not in given}

@@ -8,8 +8,8 @@ from specjax.config.fields import Checked, flag_of, setting
 from specjax.config.settings import MAX_NODES
 from specjax.errors import ConfigError
 
-METHODS = ("EAGLE3", "DFLASH", "DSPARK")  # of which a run can design a new drafter
-FINE_TUNED = ("NEXTN", "EAGLE", "PEAGLE", "DFLASH2", "DOMINO", "JETSPEC")  # which start from a checkpoint
+METHODS = ("EAGLE3", "DFLASH", "DSPARK", "DFLASH2", "DOMINO", "JETSPEC")  # of which a run can design a new drafter
+FINE_TUNED = ("NEXTN", "EAGLE", "PEAGLE")  # which start from a checkpoint
 ARCHITECTURE = ("layers", "taps", "draft_vocab_size", "markov_rank", "mask_token_id")
 
 # These may change when a run resumes. Files are known by their contents, not by their names.
@@ -21,7 +21,7 @@ _INCIDENTAL = (
 _OF_THE_TARGET = ("model_path", "revision", "model_family", "tokenizer_path", "chat_template", "dtype", "quantization")
 _ARCHITECTURE_OF = {
     "EAGLE3": ("taps", "draft_vocab_size"),
-    "DFLASH": ("taps", "layers", "mask_token_id"),
+    **dict.fromkeys(("DFLASH", "DFLASH2", "DOMINO", "JETSPEC"), ("taps", "layers", "mask_token_id")),
     "DSPARK": ("taps", "layers", "mask_token_id", "markov_rank"),
 }
 

@@ -15,7 +15,8 @@ from specjax.config.settings import Settings
 from specjax.errors import ConfigError
 from specjax.models.decoder import Decoder
 from specjax.step.forward import leave_the_kernels
-from specjax.training.drafter_spec import EMBEDDING, HEAD, target_tensors
+from specjax.training.design import target_tensors
+from specjax.training.drafter_spec import EMBEDDING, HEAD
 from specjax.training.files import digest, fingerprint
 from specjax.training.settings import TrainSettings
 from specjax.weights.checkpoint import Checkpoint

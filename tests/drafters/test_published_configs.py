@@ -16,7 +16,7 @@ from specjax.drafters.verifier import as_a_pair
 from specjax.layers.attention import AttentionConfig
 from specjax.loading import target_model
 from specjax.models.registry import read_config
-from specjax.training.drafter_spec import designed
+from specjax.training.design import designed
 from specjax.training.settings import TrainSettings
 from specjax.weights.source import Weights
 from tests.support.checkpoints import BASE, FAMILIES

@@ -38,7 +38,7 @@ class Heads(specjax.Drafter):
         self.model = nnx.List([nnx.Linear(self.hidden, self.hidden, rngs=nnx.Rngs(seed)) for seed in range(2)])
 
     def logits(self, feature):
-        return self.head(jnp.stack([linear(feature) for linear in self.model], -2))
+        return self.head(jnp.stack([linear(feature) for linear in self.model], -2).astype(feature.dtype))
 
     def loss(self, examples):
         logits = self.logits(examples.at(examples.features, -1))

@@ -14,7 +14,7 @@ from specjax.layers.mlp import MLPConfig
 from specjax.layers.packed import weight_format
 from specjax.layers.stack import Stack
 from specjax.models.registry import read_config, read_model
-from specjax.training import drafter_spec, loop
+from specjax.training import design, loop
 from specjax.training.attention import check_differentiable
 from specjax.training.features import read
 from specjax.training.forward import draft_hidden
@@ -66,9 +66,9 @@ def test_a_drafter_learns_an_answer_and_serves_it(name, method, tmp_path):
     sizes = {"max_length": 32, "anchors": 10, "batch_size": 1, "drafts": 2, "steps": 60, "learning_rate": 0.01}
     settings = TrainSettings(model_path=folder, data="-", output="-", method=method, taps="1", **layers, **sizes)
     config = json.loads((Path(folder) / "config.json").read_text())
-    model, spec = read_model(config, ""), drafter_spec.designed(settings, config, 0)
-    own = drafter_spec.target_tensors(model.adapt(Checkpoint(folder, "bfloat16")), model.config)
-    tensors = drafter_spec.first_tensors(spec, own, np.ones(VOCAB), 0)
+    model, spec = read_model(config, ""), design.designed(settings, config, 0)
+    own = design.target_tensors(model.adapt(Checkpoint(folder, "bfloat16")), model.config)
+    tensors = design.first_tensors(spec, own, np.ones(VOCAB), 0)
     trainer = Trainer(settings, spec, specjax.load(folder, dtype="float32").target, tensors)
     state, packed, losses = trainer.start(tensors), Packed([Conversation(np.array(PROMPT + answer), 21)], 32), []
     for step in range(settings.steps):
@@ -100,10 +100,10 @@ def test_a_quantised_target_gives_the_gradient_of_its_values(kind, method, tmp_p
     def gradient(folder, **precision):
         settings = TrainSettings(model_path=folder, data="-", output="-", method=method, taps="1", **layers, **sizes)
         keys = json.loads((Path(folder) / "config.json").read_text())
-        model, spec = read_model(keys, ""), drafter_spec.designed(settings, keys, 0)
+        model, spec = read_model(keys, ""), design.designed(settings, keys, 0)
         assert "quantization_config" not in spec.config
-        own = drafter_spec.target_tensors(model.adapt(Checkpoint(folder, "bfloat16")), model.config)
-        tensors = drafter_spec.first_tensors(spec, own, np.ones(VOCAB), 0)
+        own = design.target_tensors(model.adapt(Checkpoint(folder, "bfloat16")), model.config)
+        tensors = design.first_tensors(spec, own, np.ones(VOCAB), 0)
         trainer = Trainer(settings, spec, specjax.load(folder, dtype="float32", **precision).target, tensors)
         _, parts = trainer.gradient(trainer.start(tensors).params, *batch)
         return np.concatenate([np.ravel(part) for part in parts.values()])
@@ -134,7 +134,7 @@ def test_layers_that_have_no_gradient_are_named():
 )
 def test_a_new_drafter_has_the_rope_theta_of_its_targets_family(options, theta):
     settings = TrainSettings(model_path="-", data="-", output="-", method="EAGLE3", taps="1")
-    assert drafter_spec.designed(settings, BASE | options, 0).config["rope_theta"] == theta
+    assert design.designed(settings, BASE | options, 0).config["rope_theta"] == theta
 
 
 class Stopped(Exception):

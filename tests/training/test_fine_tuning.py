@@ -1,4 +1,4 @@
-"""The methods that start from a published drafter: EAGLE, P-EAGLE, DFlash2, Domino and JetSpec."""
+"""The methods beside EAGLE-3, DFlash and DSpark: EAGLE, P-EAGLE, DFlash2, Domino and JetSpec."""
 
 import numpy as np
 import pytest
@@ -12,7 +12,7 @@ from specjax.weights.checkpoint import Checkpoint
 from tests.drafters.test_block_successors import VARIANTS
 from tests.support import direct
 from tests.support.checkpoints import PROMPT, draw, model_shapes, save
-from tests.support.conformance import EOS, draft_path, expected, target_of
+from tests.support.conformance import EOS, QWEN, draft_path, expected, outputs_of, prompts_of, target_of
 from tests.support.draft_variants import EAGLES, MASK, STEPS, TARGET
 from tests.support.marks import exhaustive, slow
 from tests.support.rounds import run_rounds
@@ -100,3 +100,20 @@ def test_a_published_drafter_is_measured_as_it_serves_and_gets_better(name, tmp_
         target_of(name), data=data[:1], output=tmp_path / "tuned", held_out=0, steps=20, learning_rate=0.002, **options
     )
     assert served(tuned.folder) > still.tokens_a_pass
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize(("method", "size"), [("DFLASH2", 2), ("DOMINO", 2), ("JETSPEC", 1)])
+def test_a_new_drafter_learns_an_answer_and_serves_it(method, size, tmp_path):
+    """The first two train on a mesh."""
+    prompt, answer = prompts_of(QWEN)[0], outputs_of(QWEN)[0][:17]
+    trained = specjax.train_drafter(
+        QWEN,
+        data=[{"input_ids": prompt, "output_ids": answer}],
+        output=tmp_path / "out",
+        **{"method": method, "layers": 2, "drafts": 3, "max_length": 64, "anchors": 16, "held_out": 0},
+        **{"steps": 60, "learning_rate": 0.001, "batch_size": size, "dp_size": size, "tp_size": size},
+    )
+    pair = specjax.load(QWEN, speculative_draft_model_path=trained.folder)
+    (output,), (rounds,), _ = run_rounds(pair, [prompt], Shape.chain(3), max_new_tokens=17)
+    assert (pair.drafter.name, output, len(rounds)) == (method, answer, 4)

@@ -21,7 +21,7 @@ from specjax.bench import train as bench
 from specjax.bench.shapes import TARGETS
 from specjax.models.registry import read_config
 from specjax.train import parse
-from specjax.training import drafter_spec
+from specjax.training import design, drafter_spec
 from specjax.training.folder import RunFolder, claim
 from specjax.training.held_out import Rounds, calibrate
 from specjax.training.loop import train
@@ -63,7 +63,7 @@ def shapes_in(folder):
         (["--tp-size", 64], [], "need 64 devices"),
         (["--tp-size", 3], LINES[:80], "tp_size 3 cannot share out 4 heads"),
         (["--method", "medusa"], [], "choose from EAGLE3, DFLASH, DSPARK"),
-        (["--method", "domino"], [], "DOMINO can only be fine-tuned"),
+        (["--method", "eagle"], [], "EAGLE can only be fine-tuned"),
         (["--keep-best", "--held-out", 0], [], "keep_best needs held_out"),
         (["--export-only"], LINES[:80], "holds no checkpoint"),
         (["--given-answers"], LINES[:80], "line 1: there is no answer"),
@@ -103,16 +103,16 @@ def test_a_bad_config_is_named(line, message, tmp_path):
     ("config", "shape"), [("qwen3-8b-dspark", "qwen3-8b"), ("smollm2-135m-eagle3", "smollm2-135m")]
 )
 def test_a_shipped_config_fits_its_target(config, shape, tmp_path):
-    spec = drafter_spec.designed(parse(flags(tmp_path, config=config)), TARGETS[shape], 0)
+    spec = design.designed(parse(flags(tmp_path, config=config)), TARGETS[shape], 0)
     assert spec.taps == {"qwen3-8b": (2, 10, 18, 26, 34), "smollm2-135m": (2, 15, 27)}[shape]
 
 
 @pytest.mark.parametrize("like", ["eagle3-safeailab", "dflash-deepspec", "dspark-deepspec"])
 def test_the_export_has_the_tensors_of_the_authors_layout(like, tmp_path):
-    spec = drafter_spec.designed(parse(flags(tmp_path, config="tiny-" + like.split("-")[0])), QWEN_CONFIG, 0)
+    spec = design.designed(parse(flags(tmp_path, config="tiny-" + like.split("-")[0])), QWEN_CONFIG, 0)
     checkpoint = Checkpoint(QWEN, "float32")
-    target = drafter_spec.target_tensors(checkpoint, read_config(QWEN_CONFIG, ""))
-    tensors = drafter_spec.first_tensors(spec, target, np.arange(768) % 3, 0)
+    target = design.target_tensors(checkpoint, read_config(QWEN_CONFIG, ""))
+    tensors = design.first_tensors(spec, target, np.arange(768) % 3, 0)
     spec.export(tmp_path, tensors)
     assert shapes_in(tmp_path) == shapes_in(draft_path(like))
     stored = load_file(tmp_path / "model.safetensors")
@@ -121,6 +121,22 @@ def test_the_export_has_the_tensors_of_the_authors_layout(like, tmp_path):
         assert (
             (np.arange(256) + stored["d2t"]).tolist() == np.flatnonzero(stored["t2d"]).tolist() == [*range(2, 768, 3)]
         )
+
+
+@pytest.mark.parametrize("like", ["dflash2-zlab", "domino-specforge", "jetspec-haoailab"])
+def test_a_new_successor_of_dflash_has_the_tensors_of_its_authors(like, tmp_path):
+    method = like.split("-")[0]
+    spec = design.designed(parse(flags(tmp_path, "--method", method, config="tiny-dflash")), QWEN_CONFIG, 0)
+    target = design.target_tensors(Checkpoint(QWEN, "float32"), read_config(QWEN_CONFIG, ""))
+    spec.export(tmp_path, design.first_tensors(spec, target, np.ones(768), 0))
+    assert shapes_in(tmp_path).keys() == shapes_in(draft_path(like)).keys()
+    exported = drafter_spec.DrafterSpec.of(
+        expected(tmp_path, "config.json"),
+        Checkpoint(str(tmp_path), "float32"),
+        target=read_config(QWEN_CONFIG, ""),
+        drafts=7,
+    )
+    assert (exported.method, exported.taps) == (method.upper(), (1, 3, 5, 7))
 
 
 @settings(max_examples=40, derandomize=True, deadline=None)
@@ -226,7 +242,7 @@ def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
 
 def test_the_benchmark_counts_about_two_flops_a_target_weight_and_six_a_draft_weight(tmp_path):
     target = read_config(TARGETS["qwen3-8b"], "")
-    spec = drafter_spec.designed(parse(flags(tmp_path, config="qwen3-8b-dspark")), TARGETS["qwen3-8b"], 0)
+    spec = design.designed(parse(flags(tmp_path, config="qwen3-8b-dspark")), TARGETS["qwen3-8b"], 0)
     flops, attention = bench.row_flops(spec, target, 4096, 512), 2 * 4096 * 4096
     assert flops["target"] / 4096 == pytest.approx(2 * 6.95e9 + 36 * attention, rel=0.01)  # as its model card counts
     assert flops["draft's layers"] / 3584 == pytest.approx(6 * 6.95e9 * 5 / 36 + 15 * attention, rel=0.01)
