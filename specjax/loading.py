@@ -26,7 +26,7 @@ from specjax.drafters.block_layouts import CALIBRATION
 from specjax.drafters.default_format import pays_in_fp8
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.eagle import Eagle
-from specjax.drafters.exports import as_trained
+from specjax.drafters.exports import as_trained, check_version
 from specjax.drafters.head import Head, read_token_map
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
@@ -106,10 +106,13 @@ class Loaded(NamedTuple):
             raise ConfigError(f"{source}: config.json describes another model than the one served, with {difference}")
 
     def check_draft_folder(self, folder: Path) -> None:
-        if self.draft_config is None or not _has_config(folder):
+        if not _has_config(folder):
             return
         source = str(folder)
         config = _read_config(folder, source, self.settings.draft_overrides)
+        check_version(config, source)
+        if self.draft_config is None:
+            return
         _check_same_format(format_of(config, source), format_of(self.draft_config, source), source)
         for key in sorted(config.keys() & self.draft_config.keys() - _OF_THE_FILES):
             if config[key] != self.draft_config[key]:

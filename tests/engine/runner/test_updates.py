@@ -263,6 +263,8 @@ def test_what_is_wrong_is_named(tmp_path):
 
     loaded = load(folder, speculative_draft_model_path=folder)
     assert "with rms_norm_eps 0.5" in refusal(loaded, drafter=other)
+    Path(other, "config.json").write_text(json.dumps(LLAMA | {"specjax_format_version": 99}))
+    assert "specjax_format_version 99" in refusal(loaded, drafter=other)
     Path(other, "config.json").write_text(json.dumps(LLAMA | {"transformers_version": "9"}))
     update(loaded, other, other)
     for options, message in (
