@@ -34,12 +34,12 @@ def probes() -> dict[str, Probe]:
     def normal(*shape: int, dtype: Any = jnp.bfloat16) -> np.ndarray:
         return rng.normal(size=shape).astype(dtype)
 
-    def attention(cache_dtype: Any) -> Probe:
-        keys, values = normal(2, 2, 5, 2, 128)
+    def attention(cache_dtype: Any, queries: int = 5, heads: int = 8) -> Probe:
+        keys, values = normal(2, 2, queries, 2, 128)
         cache = normal(*cache_shape(layers=1, pages=12, page_size=64, kv_heads=2, head_dim=128), dtype=cache_dtype)
         table = rng.permutation(12).reshape(2, 6).astype(np.int32)
-        starts = rng.integers(0, 9, (2, 5), np.int32)
-        scratch = (normal(2, 5, 8, 128), keys, values, rng.random((2, 5, 5)) < 0.5)
+        starts = rng.integers(0, 9, (2, queries), np.int32)
+        scratch = (normal(2, queries, heads, 128), keys, values, rng.random((2, queries, queries)) < 0.5)
         return Probe(
             functools.partial(tree_attention, scale=0.1),
             (*scratch, cache, 0, table, starts, np.array([333, 70], np.int32)),
@@ -82,6 +82,10 @@ def probes() -> dict[str, Probe]:
         "the router": Probe(router, (normal(3, 64, dtype=np.float32),)),
         "the delta rule": delta_rule(),
         "sampling": Probe(acceptance, (normal(3, 5000, dtype=np.float32), rng.integers(0, 99, (3, 2), np.int32), tree)),
+        "attention in prefill": attention(jnp.bfloat16, queries=64, heads=72),
+        "experts in prefill": Probe(
+            experts, (normal(100, 256), choices.repeat(5, 0), (normal(4, 256, 128), normal(4, 64, 256)))
+        ),
     }
 
 

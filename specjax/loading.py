@@ -223,9 +223,9 @@ def load_all(
     progress: bool = False,
     chip: jax.Device | None = None,
     in_memory: InMemory | None = None,
-    serving: bool = False,
+    may_quantise_draft: bool = False,
 ) -> Loaded:
-    """For `serving`, a draft is quantised by default where that pays."""
+    """With `may_quantise_draft`, that is done unasked where it pays."""
     in_memory = _checked_arrays(in_memory or InMemory(), settings)
     draft = settings.speculative_draft_model_path
     if own is not None and (settings.speculative_algorithm or settings.speculative_drafter):
@@ -298,7 +298,8 @@ def load_all(
         return loaded(Drafter())
     log.info("Loading %s", draft)
     weights = open_draft()
-    if serving and draft_format is None and pays_in_fp8(settings, draft_config, weights=weights, target=target):
+    is_free = may_quantise_draft and draft_format is None
+    if is_free and pays_in_fp8(settings, draft_config, weights=weights, target=target):
         log.info("The drafter runs in FP8; --speculative-draft-model-quantization unquant keeps it as it is stored")
         of_the_draft = dataclasses.replace(of_the_draft, on_load=ON_LOAD["fp8"], head=True)
     weights.precision = of_the_draft

@@ -41,7 +41,7 @@ def test_a_stock_pod_starts_with_its_secrets_unseen_and_stops(tmp_path):
             home = tmp_path / f"worker-{rank}"
             arguments, environment = once_started(home, process)
             mesh = ["--nnodes", "3", "--node-rank", str(rank), "--dist-init-addr", f"{ADDRESSES[0]}:29500"]
-            assert arguments == ["-P", "-m", "specjax.serve", *flags, *mesh]
+            assert arguments == ["-P", "-m", "specjax.serve", *flags, "--no-distributed", *mesh]
             assert SECRETS.items() <= environment.items()
             assert environment["XDG_CACHE_HOME"].startswith(f"{home}/shm/")
             assert environment["JAX_COMPILATION_CACHE_DIR"] == f"{home}/.cache/specjax/jax"

@@ -1,4 +1,4 @@
-"""Which drafts the engine quantises to FP8 without being asked: those for which that was measured to pay."""
+"""Which drafts the engine quantises to FP8 unasked: those whose rounds that shortens, at little cost in drafts."""
 
 from collections.abc import Mapping
 from typing import Any

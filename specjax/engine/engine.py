@@ -86,7 +86,12 @@ class Engine:
             meanwhile.submit(grammars.index_vocabulary)  # if it fails, requests with a grammar are told why
         in_memory = loading.InMemory(target_weights, draft_weights)
         load = functools.partial(
-            loading.load_all, self.settings, drafter, progress=progress, in_memory=in_memory, serving=True
+            loading.load_all,
+            self.settings,
+            drafter,
+            progress=progress,
+            in_memory=in_memory,
+            may_quantise_draft=accept is None,
         )
         with contextlib.nullcontext() if mesh is None else jax.set_mesh(mesh):
             loaded, runner = startup.lead(self.settings, load, progress=progress, processors=processors, accept=accept)

@@ -73,6 +73,10 @@ class Gate:
 
     def begin_version(self, weight_version: str) -> None:
         self.weight_version = weight_version
+        for scheduler in self._loop.ranks.schedulers:
+            # With no token yet, such a request would name only the new version, so the old must not have read it.
+            for request in [request for request in scheduler.running if not request.output]:
+                scheduler.preempt(request)
         for request in self._loop.ranks.requests():
             request.begin_version(weight_version)
 

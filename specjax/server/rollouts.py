@@ -21,6 +21,7 @@ from specjax.server.routes import App
 from specjax.server.schemas import List
 from specjax.server.uploads import discard_body
 from specjax.server.work import run_job, while_connected
+from specjax.weights.hub import weight_files
 
 _UPDATE = "/update_weights_from_disk"
 _CACHE = "kv_cache"
@@ -112,9 +113,17 @@ def _update(engine: Engine, body: UpdateWeightsBody, settings: ServerSettings) -
 
 def _allowed(field: str, path: str, roots: list[Path]) -> Path:
     """The error is the same whatever lies at a path that is not allowed."""
-    folder = Path(os.path.realpath(path)) if path.isprintable() and len(path) < 2**12 else None
-    if folder is None or not any(folder.is_relative_to(os.path.realpath(root)) for root in roots):
+
+    def is_within(place: str | Path) -> bool:
+        return any(Path(os.path.realpath(place)).is_relative_to(os.path.realpath(root)) for root in roots)
+
+    if not (path.isprintable() and len(path) < 2**12 and is_within(path)):
         raise RequestError(f"{field} must be a folder within --allowed-weights-dirs")
+    folder = Path(os.path.realpath(path))
+    if not folder.is_dir():
+        return folder  # which the engine refuses
+    if not all(map(is_within, folder.glob("*.json"))) or not all(map(is_within, weight_files(str(folder)))):
+        raise RequestError(f"{field} has a link or an index that leads out of --allowed-weights-dirs")
     return folder
 
 

@@ -69,7 +69,10 @@ def weight_files(path: str, revision: str | None = None, *, cache_dir: str | Non
 
     for pattern in _WEIGHTS:
         index = folder_with(_METADATA) / (pattern.replace("*", "") + ".index.json")
-        names = sorted(set(read_json(index).get("weight_map", {}).values())) if index.is_file() else []
+        shards = read_json(index).get("weight_map", {}) if index.is_file() else {}
+        if not isinstance(shards, dict) or not all(isinstance(name, str) for name in shards.values()):
+            raise ConfigError(f"{index}: weight_map must map tensors' names to files' names")
+        names = sorted(set(shards.values()))
         if names:
             folder = folder_with([glob.escape(name) for name in names])
             missing = [name for name in names if not (folder / name).is_file()]

@@ -17,11 +17,13 @@ import pytest
 import specjax
 from specjax import ConfigError, Engine, EngineError
 from specjax.engine.control import following_version
+from specjax.engine.gate import Gate
 from specjax.engine.request import Reply, extend
 from specjax.engine.runner.updates import Update
 from specjax.weights.sharding import as_served
 from specjax.weights.weight import Weight
 from tests.support.conformance import draft_path, prompts_of, target_of
+from tests.support.fake_device import make_loop, make_request
 from tests.support.marks import exhaustive
 from tests.support.serving import CHAT, GENERATE, events, post, refusal, serving, wait_until
 from tests.support.starts import debug_lines
@@ -219,6 +221,16 @@ def test_paused_requests_go_on_with_the_new_weights(setup, mode):
     assert same(engine.generate(PROMPTS, PARAMS), setup.new)
 
 
+def test_a_request_with_no_token_yet_is_read_again_by_the_new_weights():
+    loop = make_loop(tokens=200)
+    request = make_request([1] * 33, 5)
+    loop.add(request)
+    loop.step()
+    assert loop.ranks.num_running == 1 and not request.output
+    Gate(loop, "0", pytest.fail).begin_version("1")
+    assert (loop.ranks.num_running, loop.ranks.num_waiting) == (0, 1)
+
+
 @pytest.mark.parametrize("mode", ["abort", "wait", "retract", "in_place"])
 def test_a_pause_and_a_release_change_no_token(setup, mode, caplog):
     engine = setup.engine
@@ -314,6 +326,9 @@ def test_the_routes(setup, monkeypatch, tmp_path):
     with server(setup.engine, monkeypatch, allowed_weights_dirs=str(allowed), enable_memory_saver=True) as http:
         for path in (TARGET, str(link), f"{allowed}/../{allowed.name}-2", "org/model", "gs://bucket/model", "\0"):
             assert refusal(http, route, model_path=path) == "model_path must be a folder within --allowed-weights-dirs"
+        (inside := allowed / f"linked-{tmp_path.name}").mkdir()
+        (inside / "model.safetensors").symlink_to(Path(TARGET, "model.safetensors"))
+        assert "leads out of --allowed-weights-dirs" in refusal(http, route, model_path=str(inside))
         response = http.post(route, json={"model_path": setup.draft})
         assert (response.status_code, response.json()["success"]) == (400, False)
         assert "flush_cache is not supported" in refusal(http, route, model_path=setup.target, flush_cache=False)

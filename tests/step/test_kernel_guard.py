@@ -52,11 +52,28 @@ def test_each_op_takes_the_best_kernel_that_suits_it(monkeypatch):
         "sampling, experts, quantised weights: Pallas (Mosaic GPU)"
     )
     assert described("portable") == (
-        "target's attention, sampling, experts, quantised weights: Pallas (portable); 16-bit products: XLA"
+        "target's attention, sampling, experts, quantised weights: Pallas (portable); 16-bit products, the router: XLA"
     )
     assert "not float32); sampling: Pallas (portable); " in described("portable", dtype="float32")
     with pytest.raises(ConfigError, match="the target's attention cannot use them: the dtype"):
         described("portable", dtype="float32", kernels="portable")
+
+
+@pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
+@pytest.mark.parametrize(
+    "backend, dtype, in_xla",
+    [
+        ("gpu", "bfloat16", None),
+        ("gpu", "float16", "16-bit products"),
+        ("portable", "bfloat16", "16-bit products, recurrent layers"),
+    ],
+)
+def test_start_up_names_what_is_left_to_xla(backend, dtype, in_xla, monkeypatch):
+    monkeypatch.setitem(TARGETS, "cut", TARGETS["qwen3.5-9b"] | {"num_hidden_layers": 4})
+    pair = jax.eval_shape(lambda: Pair(random_target("cut", dtype, backend), Drafter()))
+    pool = CacheConfig(slots=1, context_length=1024, pages=2, page_size=1024, backend=backend)
+    text = describe_kernels("pallas", pair, pool, None)
+    assert text.endswith(f"; {in_xla}: XLA") if in_xla else "XLA" not in text
 
 
 @pytest.fixture

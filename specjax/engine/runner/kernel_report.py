@@ -5,15 +5,18 @@ from collections.abc import Iterator
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 
-from kernels_pallas import experts, linear
-from kernels_pallas.backend import Backend, Choice
+from kernels_pallas import delta_rule, experts, linear
+from kernels_pallas.backend import GPU_BACKENDS, Backend, Choice
 from specjax.errors import ConfigError
 from specjax.layers.cache import CacheConfig
+from specjax.layers.delta_net import GatedDeltaNetConfig
 from specjax.layers.kv_cache import PagedKV
 from specjax.layers.linear import Linear
-from specjax.layers.moe import RoutedExperts
+from specjax.layers.moe import MoEConfig, RoutedExperts
 from specjax.layers.packed import shard_of
+from specjax.layers.recurrent import RecurrentConfig
 from specjax.step.state import Pair, init_state
 
 _NAMES: dict[Backend, str] = {
@@ -23,6 +26,7 @@ _NAMES: dict[Backend, str] = {
     "tpu_interpret": "Pallas (TPU, interpreted)",
     "reference": "the XLA reference",
 }
+_TILE = 64  # tokens of a prompt, on a GPU
 _STRICT = ("pallas", "portable", "interpret")  # the settings under which no op may fall back to the reference
 
 
@@ -34,11 +38,29 @@ def describe_kernels(kernels: str, pair: Pair, pool: CacheConfig, reason: str | 
         if backend == "reference" and kernels in _STRICT:
             raise ConfigError(f"kernels is {kernels}, but the {op} cannot use them: {why}")
         ops[f"{_NAMES[backend]} ({why})" if why else _NAMES[backend]].append(op)
-    if pool.backend == "portable":
-        ops["XLA"].append("16-bit products")
+    for op in _left_to_xla(pair, pool.backend) if pool.backend in GPU_BACKENDS else ():
+        ops["XLA"].append(op)
     if len(ops) == 1:
         return next(iter(ops))
     return "; ".join(f"{', '.join(names)}: {path}" for path, names in ops.items())
+
+
+def _left_to_xla(pair: Pair, backend: Backend) -> Iterator[str]:
+    """Ops that need no kernel to be quick, so that no setting insists on one."""
+    config = pair.target.config
+    dtype = pair.target.stack.dtype
+    if backend != "gpu" or dtype != jnp.bfloat16:
+        yield "16-bit products"
+    if any(backend != "gpu" or moe.groups_kept < moe.groups for moe in config.parts(MoEConfig)):
+        yield "the router"
+
+    def has_kernel(layer: RecurrentConfig) -> bool:
+        _, key_dim, value_dim = layer.matrix_shape
+        suits = delta_rule.uses_kernel(backend, width=_TILE, key_dim=key_dim, value_dim=value_dim)
+        return suits and isinstance(layer, GatedDeltaNetConfig) and dtype != jnp.float32
+
+    if not all(map(has_kernel, config.parts(RecurrentConfig))):
+        yield "recurrent layers"
 
 
 def _parts(tree: Any, kind: type) -> list[Any]:

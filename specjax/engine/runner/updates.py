@@ -22,6 +22,7 @@ from specjax.drafters.own import build_drafter, parameters
 from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
 from specjax.layers.kv_cache import CacheScales
+from specjax.layers.packed import weight_format
 from specjax.loading import Loaded
 from specjax.models.decoder import Decoder
 from specjax.step.state import Pair
@@ -244,6 +245,11 @@ def _read_own_drafter(given: Path | Arrays, boxed: _BoxedDrafter, target: Decode
 
 def _check_alike(name: str, new: Any, old: Any) -> None:
     structures: list[object] = [jax.tree.structure(new), jax.tree.structure(old)]
+    if name == "drafter" and weight_format(old) and not weight_format(new):
+        raise ConfigError(
+            f"the engine keeps its drafter in {weight_format(old)}, but this one is not quantised: pass its tensors "
+            "by name, or start the engine with speculative_draft_model_quantization unquant"
+        )
     if structures[0] != structures[1]:
         raise ConfigError(
             f"{name} is not built as pair.{name} is: load it with the engine's settings and under its mesh, "
