@@ -139,10 +139,11 @@ class Checkpoint(Weights):
         count = len(reads)
         stacked = self._stacked_shape(count, axis, shape)
         per_group = count // self.expert_groups
+        pieces = self.expert_pieces  # which asks the mesh, and none is set while a shard is read
 
         def read_shard(index: tuple[slice, ...]) -> np.ndarray:
             device = (index[0].start or 0) // per_group
-            group, piece = divmod(device, self.expert_pieces)
+            group, piece = divmod(device, pieces)
             sides = enumerate(stacked[1:])
             part = tuple(slice(piece * side, (piece + 1) * side) if i == axis else slice(None) for i, side in sides)
             experts = [read(part) for read in reads[group * per_group : (group + 1) * per_group]]
