@@ -1,4 +1,4 @@
-"""An engine that takes new weights, pauses and frees its cache, against fresh engines on those weights."""
+"""An engine that takes new weights, pauses and frees its cache, against its own fresh start on those weights."""
 
 import contextlib
 import gc
@@ -22,7 +22,7 @@ from specjax.engine.request import Reply, extend
 from specjax.engine.runner.updates import Update
 from specjax.weights.sharding import as_served
 from specjax.weights.weight import Weight
-from tests.support.conformance import draft_path, prompts_of, target_of
+from tests.support.conformance import draft_path, outputs_of, prompts_of, target_of
 from tests.support.fake_device import make_loop, make_request
 from tests.support.marks import exhaustive
 from tests.support.serving import CHAT, GENERATE, events, post, refusal, serving, wait_until
@@ -41,6 +41,7 @@ SETTINGS = {  # those of server/test_routes.py, so that the two share their comp
     "chunked_prefill_size": 32,
 }
 PARAMS = {"temperature": 1.0, "sampling_seed": 3, "max_new_tokens": 40, "ignore_eos": True, "return_logprob": True}
+GREEDY = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
 NORM = "model.norm.weight"
 
 
@@ -48,8 +49,8 @@ class Setup(NamedTuple):
     engine: Engine
     target: str  # a folder of other weights
     draft: str
-    old: list  # what fresh engines make of the prompts
-    new: list
+    old: list  # what the conformance models make of the prompts
+    new: list  # what the engine made of them when it was fresh on the other weights
 
 
 def figures(reply):
@@ -73,20 +74,19 @@ def started(request, tmp_path_factory):
     target = save_like(TARGET, folder / "target", nudged(tensors_of(TARGET), 0.5))
     draft = save_like(DRAFT, folder / "draft", nudged(tensors_of(DRAFT)))
     options = SETTINGS | ({"mesh": specjax.make_mesh(**request.param)} if request.param else {})
-    with Engine(target, speculative_draft_model_path=draft, **options) as fresh:
-        new = list(map(figures, fresh.generate(PROMPTS, PARAMS)))
-    with Engine(TARGET, speculative_draft_model_path=DRAFT, **options) as engine:
-        old = list(map(figures, engine.generate(PROMPTS, PARAMS)))
-        for (old_ids, _, old_passes), (new_ids, _, new_passes) in zip(old, new, strict=True):
-            assert old_ids != new_ids and len(old_passes) > 1 and len(new_passes) > 1
+    with Engine(target, speculative_draft_model_path=draft, **options) as engine:
+        new = list(map(figures, engine.generate(PROMPTS, PARAMS)))
         with debug_lines("jax._src.dispatch") as lines:  # not even the first update compiles
-            engine.update_weights(target, draft)
             engine.update_weights(tensors_of(target), tensors_of(draft))
+            engine.update_weights(TARGET, DRAFT)
             engine.release_memory_occupation()
             engine.resume_memory_occupation()
-            engine.generate(PROMPTS, PARAMS)
+            old = list(map(figures, engine.generate(PROMPTS, PARAMS)))
             jax.jit(lambda: 0)()
         assert len([line for line in lines if "XLA compilation" in line.getMessage()]) == 1
+        assert engine.generate(PROMPTS[0], GREEDY)["output_ids"] == outputs_of(DRAFT)[0][:24]
+        for (old_ids, _, old_passes), (new_ids, _, new_passes) in zip(old, new, strict=True):
+            assert old_ids != new_ids and len(old_passes) > 1 and len(new_passes) > 1
         yield Setup(engine, target, draft, old, new)
 
 
@@ -231,7 +231,7 @@ def test_a_request_with_no_token_yet_is_read_again_by_the_new_weights():
     assert (loop.ranks.num_running, loop.ranks.num_waiting) == (0, 1)
 
 
-@pytest.mark.parametrize("mode", ["abort", "wait", "retract", "in_place"])
+@pytest.mark.parametrize("mode", ["abort", "wait", exhaustive("retract"), "in_place"])
 def test_a_pause_and_a_release_change_no_token(setup, mode, caplog):
     engine = setup.engine
     device = engine._worker.loop.runner.device
@@ -256,6 +256,7 @@ def test_a_pause_and_a_release_change_no_token(setup, mode, caplog):
     assert engine.stats().used_pages == 0
 
 
+@pytest.mark.exhaustive
 def test_a_request_with_a_grammar_pauses_too(setup):
     engine = setup.engine
     params = PARAMS | {"regex": "[a-z ]{400}", "ignore_eos": False}
@@ -363,7 +364,6 @@ def test_the_routes(setup, monkeypatch, tmp_path):
 
 
 PLAIN = {"max_running_requests": 1, "chunked_prefill_size": 8, "disable_logit_features": True, "dtype": "float32"}
-GREEDY = {"temperature": 0, "max_new_tokens": 24, "ignore_eos": True}
 
 
 @pytest.mark.slow

@@ -122,7 +122,7 @@ def test_an_image_encoder_in_parts(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "kind, shards", [("fp8-block", 1), *(exhaustive(kind, 2) for kind in DESCRIPTIONS if kind != "modelopt-block")]
+    "kind, shards", [slow("fp8-block", 1), *(exhaustive(kind, 2) for kind in DESCRIPTIONS if kind != "modelopt-block")]
 )
 def test_a_quantised_checkpoint_takes_codes_or_rounds_what_it_is_given(kind, shards, tmp_path):
     packed, plain = save_both(tmp_path, kind, LLAMA)
@@ -150,7 +150,7 @@ def test_a_quantised_checkpoint_takes_codes_or_rounds_what_it_is_given(kind, sha
     "name, options",
     [
         ("specforge-shared-head-reduced", {}),
-        ("gated-causal", {"speculative_draft_model_quantization": "int8"}),
+        slow("gated-causal", {"speculative_draft_model_quantization": "int8"}),
         exhaustive("eagle-qwen2-token-map", {"speculative_token_map": DATA / "token_map.pt"}),
         *(exhaustive(name, {}) for name in EAGLES | BLOCKS),
     ],
