@@ -22,11 +22,10 @@ from kernels_pallas.backend import GPU_BACKENDS, Backend, native_backend
 from specjax.config.settings import Settings
 from specjax.drafters import verifier
 from specjax.drafters.base import Drafter
-from specjax.drafters.block_layouts import CALIBRATION
 from specjax.drafters.default_format import pays_in_fp8
 from specjax.drafters.detect import load_drafter
 from specjax.drafters.eagle import Eagle
-from specjax.drafters.exports import as_trained, check_version
+from specjax.drafters.exports import as_trained
 from specjax.drafters.head import Head, read_token_map
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
@@ -47,7 +46,6 @@ from specjax.weights import peft
 from specjax.weights.arrays import Arrays
 from specjax.weights.checkpoint import Checkpoint
 from specjax.weights.formats import detect
-from specjax.weights.formats.base import Format
 from specjax.weights.hub import model_folder, read_json
 from specjax.weights.local import cache_home
 from specjax.weights.precision import draft_precision, target_precision
@@ -68,10 +66,6 @@ _OF_WEIGHTS = (  # the settings that start so
     "speculative_token_map", "speculative_dflash", "speculative_dspark", "speculative_ngram", "quantization",
     "disable_fp8_activations", "kv_cache_dtype", "lora_paths", "enable_lora",
 )  # fmt: skip
-# Keys of a draft's config that say who wrote its files and how, or that each training run fits anew.
-_OF_THE_FILES = frozenset(
-    ("_name_or_path", "transformers_version", "dtype", "torch_dtype", "use_cache", "auto_map", detect.KEY, CALIBRATION)
-)
 _MESH = ("tp_size", "dp_size", "cp_size", "nnodes", "node_rank", "dist_init_addr", "distributed")
 
 
@@ -91,59 +85,6 @@ class Loaded(NamedTuple):
     target_reading: Reading
     draft_reading: Reading | None = None  # None if the drafter is the user's own, or has no weights
     draft_config: Mapping[str, Any] | None = None
-
-    def check_target_folder(self, folder: Path) -> None:
-        """Only tensors can be replaced, so a config among them must describe the model that is served."""
-        if not _has_config(folder):
-            return
-        source = str(folder)
-        model = _read_model(_read_config(folder, source, self.settings.model_overrides), source, self.settings)
-        _check_same_format(model.format, self.model.format, source)
-        served = self.model.config
-        # Trainers leave the MTP layer out.
-        difference = _first_difference(dataclasses.replace(model.config, vision=served.vision, mtp=served.mtp), served)
-        if difference:
-            raise ConfigError(f"{source}: config.json describes another model than the one served, with {difference}")
-
-    def check_draft_folder(self, folder: Path) -> None:
-        if not _has_config(folder):
-            return
-        source = str(folder)
-        config = _read_config(folder, source, self.settings.draft_overrides)
-        check_version(config, source)
-        if self.draft_config is None:
-            return
-        _check_same_format(format_of(config, source), format_of(self.draft_config, source), source)
-        for key in sorted(config.keys() & self.draft_config.keys() - _OF_THE_FILES):
-            if config[key] != self.draft_config[key]:
-                raise ConfigError(
-                    f"{source}: config.json describes another draft than the one served, "
-                    f"with {key} {config[key]!r} and not {self.draft_config[key]!r}"
-                )
-
-
-def _has_config(folder: Path) -> bool:
-    return (folder / "config.json").is_file() or (folder / "adapter_config.json").is_file()
-
-
-def _check_same_format(new: Format | None, served: Format | None, source: str) -> None:
-    """Unquantised tensors will do for any model, as they are rounded while they are read."""
-    if new is not None and (served is None or new.name != served.name):
-        served_as = f"as {served.name}" if served else "not"
-        raise ConfigError(f"{source} is quantised as {new.name}, but the served checkpoint is {served_as}")
-
-
-def _first_difference(new: Any, served: Any, name: str = "") -> str | None:
-    """Of two descriptions of a model, in words."""
-    if new == served:
-        return None
-    if dataclasses.is_dataclass(new) and type(new) is type(served):
-        parts = [(vars(new)[field.name], vars(served)[field.name], field.name) for field in dataclasses.fields(new)]
-    elif isinstance(new, tuple) and isinstance(served, tuple) and len(new) == len(served):
-        parts = [(*both, name) for both in zip(new, served, strict=True)]
-    else:
-        return f"other {name}" if isinstance(new, tuple) or name == "frequencies" else f"{name} {new} and not {served}"
-    return next(filter(None, (_first_difference(*part) for part in parts)), None)
 
 
 def prepare_jax() -> None:
@@ -307,7 +248,7 @@ def load_all(
     _warn_of_widening(weights)
     adapt: Callable[[Weights], object] = draft_format.present if draft_format else lambda _: None
     if isinstance(drafter, Standalone):
-        adapt = _read_model(as_trained(draft_config), draft, settings).adapt
+        adapt = model_of(as_trained(draft_config), draft, settings).adapt
     elif isinstance(drafter, Mtp):
         adapt = read_model(draft_config, draft).adapt
     return loaded(with_packed_head(_restricted(drafter, ids), of_the_draft), Reading.of(weights, adapt))
@@ -369,7 +310,7 @@ def _draft_folder(settings: Settings) -> Path:
 def _draft_config(settings: Settings) -> dict[str, Any]:
     folder = _draft_folder(settings)
     source = str(settings.speculative_draft_model_path)
-    config = _read_config(folder, source, settings.draft_overrides)
+    config = read_config(folder, source, settings.draft_overrides)
     refuse_mask_embedding(folder, source)
     if has_tokenizer(folder):
         check_same_tokens(load_tokenizer(settings), read_tokenizer(folder), source)
@@ -393,7 +334,7 @@ def _load_draft(settings: Settings, config: dict[str, Any], *, weights: Weights,
 
 def _draft_model(config: Mapping[str, Any], source: str, *, settings: Settings, target: VisionConfig | None) -> Model:
     """A draft that is a language model. It has its own image encoder if that takes images cut as the target's are."""
-    model = _read_model(config, source, settings)
+    model = model_of(config, source, settings)
     if target is None:
         return model
     seeing = _with_vision(model, _draft_folder(settings), source=source, settings=settings)
@@ -431,7 +372,7 @@ def _restricted(drafter: Drafter, ids: Int[Array, "Vd"] | None) -> Drafter:
     return drafter
 
 
-def _read_config(folder: Path, source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
+def read_config(folder: Path, source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
     if (folder / peft.CONFIG).is_file():
         raise ConfigError(f"{source} holds a LoRA adapter ({peft.CONFIG}): give it as lora_paths, beside its model")
     config = read_json(folder / "config.json")
@@ -442,10 +383,10 @@ def _read_config(folder: Path, source: str, overrides: Mapping[str, Any]) -> dic
 
 def target_json(settings: Settings) -> dict[str, Any]:
     """The target's `config.json`, with the user's overrides."""
-    return _read_config(_target_folder(settings), settings.model_path, settings.model_overrides)
+    return read_config(_target_folder(settings), settings.model_path, settings.model_overrides)
 
 
-def _read_model(config: Mapping[str, Any], source: str, settings: Settings) -> Model:
+def model_of(config: Mapping[str, Any], source: str, settings: Settings) -> Model:
     model = read_model(config, source, context_length=settings.context_length)
     if settings.dtype == "float16" and model.family.overflows_float16:
         raise ConfigError(
@@ -466,7 +407,7 @@ def target_model(settings: Settings, *, context_setting: str = "context_length")
     its_target = verifier.verifier_of(keys, source)
     if its_target:
         raise ConfigError(f"{source} is a draft: {verifier.advice(its_target)}")
-    model = _read_model(keys, source, settings)
+    model = model_of(keys, source, settings)
     config = model.config
     if (settings.context_length or 0) > config.context_length:
         raise ConfigError(f"{context_setting} {settings.context_length} is above the model's {config.context_length}")

@@ -20,6 +20,7 @@ from specjax.drafters.head import Head, check_ids
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.own import build_drafter, parameters
 from specjax.drafters.standalone import Standalone
+from specjax.engine.runner.update_configs import check_draft_folder, check_target_folder
 from specjax.errors import ConfigError
 from specjax.layers.kv_cache import CacheScales
 from specjax.layers.packed import weight_format
@@ -59,9 +60,9 @@ class Update:
         self._target = _checked_kind("target", target, Decoder)
         self._drafter = _checked_kind("drafter", drafter, Drafter)
         if isinstance(self._target, Path):
-            loaded.check_target_folder(self._target)
+            check_target_folder(loaded, self._target)
         if isinstance(self._drafter, Path):
-            loaded.check_draft_folder(self._drafter)
+            check_draft_folder(loaded, self._drafter)
 
     def check(self) -> None:
         """Raises `ConfigError` for anything that would stop `apply`, and changes nothing."""
