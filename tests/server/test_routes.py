@@ -567,6 +567,7 @@ def test_information(http, client):
             "is_generation": True,
             "has_chat_template": True,
             "has_image_understanding": False,
+            "weight_version": "0",
         }
         assert http.get(f"{prefix}model_info").json() == paths
         info = http.get(f"{prefix}server_info").json()
