@@ -67,6 +67,9 @@ def check_export(config: Mapping[str, Any], source: str) -> None:
 def fill_parameters(drafter: Drafter, weights: Weights) -> None:
     """Each keeps its dtype."""
     named = parameters(drafter)
+    for name in named:
+        if short_name(name) not in weights:  # which would guess the name's prefix from its other tensors
+            raise ConfigError(f"{weights.source}: tensor {name} is missing")
     values = {name: weights.take_exact(short_name(name), *parameter.shape) for name, parameter in named.items()}
     weights.finish()
     for name, parameter in named.items():
