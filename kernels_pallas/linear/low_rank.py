@@ -5,7 +5,6 @@ takes it up again. In XLA every row meets every adapter, and keeps the result of
 """
 
 import functools
-import importlib
 import itertools
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.backend import Backend
+from kernels_pallas.backend import Backend, implementation
 from kernels_pallas.linear import api, reference
 from kernels_pallas.linear.heads import split_heads
 from kernels_pallas.quantised import Matrix, Quantised
@@ -52,7 +51,7 @@ def _shrunk(
     """What a GPU's product takes as its `low_rank`, or None if its kernel cannot add this one."""
     if backend != "gpu" or not api.uses_kernel(backend, x, weight):
         return None
-    gpu = importlib.import_module("kernels_pallas.linear.gpu_low_rank")
+    gpu = implementation("linear", "gpu_low_rank")
     return gpu.shrink(x, low_rank, gain=gain, eps=eps) if gpu.suits(x, low_rank) else None
 
 

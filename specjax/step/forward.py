@@ -35,7 +35,8 @@ def forward(
         raise RequestError(f"tokens must be a non-empty array of ids, not {tokens.dtype}{list(tokens.shape)}")
     if tokens.shape[-1] > config.context_length:
         raise RequestError(f"{tokens.shape[-1]} tokens are more than the target's context of {config.context_length}")
-    if not isinstance(tokens, jax.core.Tracer) and not 0 <= int(tokens.min()) <= int(tokens.max()) < config.vocab_size:
+    is_known = not isinstance(tokens, jax.core.Tracer)
+    if is_known and (int(tokens.min()) < 0 or int(tokens.max()) >= config.vocab_size):
         raise RequestError(f"tokens must be ids below {config.vocab_size}, and not negative")
     target.check_taps(taps)
     adapter = adapter_id(target.adapter_names, lora_path)

@@ -81,7 +81,7 @@ def forward_mixed(
     """One pass of the target over the held trees and a chunk of other requests' prompts. Returns what that emitted.
 
     Each tree takes `widths` of the `rows`, which is at most `nodes`, and the chunk's tokens follow without a gap.
-    If the trees are roots alone and the rule is ours, their choices are held too, so that the head is read only once.
+    If the trees are roots alone, their choices are held too, so that the head is read only once.
     """
     context = context_of(state, batch, rejection=False)
     tree = trim_trees(_drafted(state, context, nodes, max_sizes=widths), state, context, budget=None)
@@ -98,7 +98,7 @@ def forward_mixed(
     features = pair.target.features(output, pair.drafter.taps)
     held = _held(state).with_trees(tree).with_nodes(output, features, trees)
     drawn = None
-    if nodes == 1 and batch.accept is None:
+    if nodes == 1:
         hidden = output.streams[-1]
         of_roots = (trees.unpack(hidden)[:, 0], batch.sampling, context.lengths + 1)
         of_tiles = (last_of_each_tile(hidden, chunk, tiles), chunk.batch.sampling, chunk.starts + chunk.counts)

@@ -38,8 +38,9 @@ def describe_kernels(kernels: str, pair: Pair, pool: CacheConfig, reason: str | 
         if backend == "reference" and kernels in _STRICT:
             raise ConfigError(f"kernels is {kernels}, but the {op} cannot use them: {why}")
         ops[f"{_NAMES[backend]} ({why})" if why else _NAMES[backend]].append(op)
-    for op in _left_to_xla(pair, pool.backend) if pool.backend in GPU_BACKENDS else ():
-        ops["XLA"].append(op)
+    if pool.backend in GPU_BACKENDS:
+        for op in _left_to_xla(pair, pool.backend):
+            ops["XLA"].append(op)
     if len(ops) == 1:
         return next(iter(ops))
     return "; ".join(f"{', '.join(names)}: {path}" for path, names in ops.items())

@@ -122,14 +122,15 @@ class Runner:
         wider.reshape(ranks, chunk.mixed.batch, -1)[:, : program.batch] = inputs.reshape(ranks, program.batch, -1)
         key = self._key_for(chunk.mixed, scheduled, chunk)
         first_tokens = self._launch(key, wider, self._describe_chunk(chunk))
-        is_sampled = chunk.mixed.nodes == 1 and self.plan.accept is None
+        is_sampled = chunk.mixed.nodes == 1 and self.plan.accept is None  # a rule of the user's draws its own
         return Begun(scheduled, inputs, trees, first_tokens, is_sampled)
 
     def finish(self, begun: Begun, masks: Mapping[int, Masks]) -> FutureRound:
         """Samples and commits. A row with a grammar verifies as many nodes as it has masks, which may be none."""
         program = begun.scheduled.program
         inputs = begun.inputs.copy()  # the device may still be reading it
-        max_sizes = self._round_layout.view(inputs).max_sizes
+        fields = self._round_layout.view(inputs)
+        max_sizes = fields.max_sizes
         due = []
         for row, seq in begun.scheduled.processed.items():
             if seq.request.grammar:
@@ -137,7 +138,7 @@ class Runner:
             if max_sizes[row]:
                 due.append(Due(seq, row, row % program.batch, nodes=int(max_sizes[row]), masks=masks.get(row)))
         logprobs = self._processing.launch(due) if due else []
-        is_processed = self._round_layout.view(inputs).is_processed
+        is_processed = fields.is_processed
         if begun.is_sampled:
             is_processed[:] = True
         key = processed_finish_key(program)

@@ -104,13 +104,10 @@ class StepScheduler:
         if not plan.mixed or self._ranks.next_prefill_is_scoring() or any(seq.predicted_tokens for seq in ready):
             return None
         batch = most_on_one_rank(ready)
-        found = {program: self._pass_for(program, batch, backlog) for program in plan.options(batch, in_stages=True)}
-        passes = {program: size for program, size in found.items() if size}
+        passes = self._passes_for(batch, backlog)
         if not passes:
             return None
-        # Trees that crowd out the prompts would leave ever more requests waiting, and so shrink the batch.
-        fair = [p for p, size in passes.items() if size.tokens - batch * p.nodes >= min(backlog, size.tokens // 2)]
-        options = fair or list(passes)
+        options = _fair_to_prompts(passes, batch, backlog) or list(passes)
         program = tuner.choose(options, len(ready), beside_prompts=True)
         mixed = passes[program]
         is_full = batch * program.nodes + backlog >= _FULL_ENOUGH * mixed.tokens
@@ -128,6 +125,15 @@ class StepScheduler:
             return Schedule(round=scheduled)
         chunk = ScheduledChunk(tiles=_by_row(tiles, mixed.tiles), rows=mixed.tiles, mixed=mixed)
         return Schedule(round=scheduled or _empty_round(program), chunk=chunk)
+
+    def _passes_for(self, batch: int, backlog: int) -> dict[Program, MixedPass]:
+        """For each of the tuner's options that some pass suits."""
+        passes = {}
+        for program in self._plan.options(batch, in_stages=True):
+            size = self._pass_for(program, batch, backlog)
+            if size:
+                passes[program] = size
+        return passes
 
     def _pass_for(self, program: Program, batch: int, backlog: int) -> MixedPass | None:
         """The largest that the trees and the backlog would nearly fill, or else the smallest unless it is too empty."""
@@ -158,6 +164,16 @@ class StepScheduler:
 
     def _still_running(self, sequences: list[Sequence]) -> list[Sequence]:
         return [seq for seq in sequences if self._ranks.is_running(seq)]
+
+
+def _fair_to_prompts(passes: dict[Program, MixedPass], batch: int, backlog: int) -> list[Program]:
+    """Trees that crowd out the prompts would leave ever more requests waiting, and so shrink the batch."""
+    fair = []
+    for program, size in passes.items():
+        room = size.tokens - batch * program.nodes
+        if room >= min(backlog, size.tokens // 2):
+            fair.append(program)
+    return fair
 
 
 def _empty_round(program: Program) -> ScheduledRound:
