@@ -17,6 +17,7 @@ from jaxtyping import Array, Float
 from kernels_pallas.backend import TPU_BACKENDS, Backend, Choice, first_suitable, implementation
 from kernels_pallas.linear import reference
 from kernels_pallas.linear.heads import split_heads
+from kernels_pallas.linear.low_rank import LowRank
 from kernels_pallas.quantised import Matrix, Quantised, sides
 
 
@@ -30,6 +31,10 @@ def uses_kernel(backend: Backend, x: Float[Array, "T inputs"], weight: Matrix) -
     A packed weight takes it for up to 512 rows, or 32 with `fp8_activations`, if `kernel_for` finds it.
     """
     return backend == "gpu" and _gpu().suits(x, weight)
+
+
+def _kernel_adds(low_rank: LowRank, backend: Backend, x: Float[Array, "T inputs"], weight: Matrix) -> bool:
+    return uses_kernel(backend, x, weight) and implementation("linear", "gpu_low_rank").suits(x, low_rank)
 
 
 def kernel_for(backend: Backend, weight: Quantised, dtype: DTypeLike) -> Choice:
@@ -72,6 +77,7 @@ def linear(
     activation: reference.Activation = "silu",
     residual: Float[Array, "T outputs"] | None = None,
     dtype: DTypeLike | None = None,
+    low_rank: LowRank | None = None,
     ahead: Matrix | None = None,
     backend: Backend = "reference",
 ) -> Float[Array, "T outputs"]:
@@ -85,6 +91,8 @@ def linear(
     `x * gain` is rounded to four significant bits, and the norm divides the product. Either way a row's arithmetic
     does not depend on the others, or on their number, but for the order of its sums.
 
+    The `low_rank` product of the normed x is added where the bias is. That x is never quantised.
+
     `ahead` is the weight of the next product, which a GPU's kernel then starts to read. It changes no result.
     """
     _, columns = sides(weight)
@@ -92,6 +100,13 @@ def linear(
     _check(x, weight, gain=(gain, x.shape[1:]), bias=(bias, (columns,)), residual=(residual, outputs))
     dtype = jnp.dtype(dtype or x.dtype)
     after: dict[str, Any] = {"bias": bias, "residual": residual, "gate": activation if gated else None, "dtype": dtype}
+    if low_rank is not None:
+        if _kernel_adds(low_rank, backend, x, weight):
+            return _gpu().linear(x, weight, gain=gain, eps=eps, low_rank=low_rank, ahead=ahead, **after)
+        # A kernel keeps its sums in float32, and XLA rounds them: a row with no adapter should get what it gets alone.
+        is_wide = uses_kernel(backend, x, weight) or (isinstance(weight, Quantised) and backend != "gpu")
+        sums = linear(x, weight, gain=gain, eps=eps, dtype=jnp.float32 if is_wide else dtype, backend=backend)
+        return reference.finish(sums + low_rank.product(reference.normalise(x, gain, eps)), **after)
     if uses_kernel(backend, x, weight):
         if gated and columns % 128:  # the kernel cannot cut such a packed weight in two
             sums = linear(x, weight, gain=gain, eps=eps, dtype=jnp.float32, backend=backend)
@@ -128,6 +143,7 @@ def project_qkv(
     eps: float = 1e-6,
     bias: Float[Array, "columns"] | None = None,
     head_gains: tuple[Float[Array, "D"], Float[Array, "D"]] | None = None,
+    low_rank: LowRank | None = None,
     ahead: Matrix | None = None,
     backend: Backend = "reference",
 ) -> tuple[Float[Array, "T H D"], Float[Array, "T G D"], Float[Array, "T G D"]]:
@@ -143,9 +159,9 @@ def project_qkv(
     _check(x, weight, q_gain=(q_gain, (head_dim,)), k_gain=(k_gain, (head_dim,)))
     if columns <= heads * head_dim or (columns - heads * head_dim) % (2 * head_dim):
         raise ValueError(f"{columns} columns are not {heads} query heads of {head_dim}, then keys and values")
-    if uses_kernel(backend, x, weight) and head_dim == _gpu().HEAD_DIM:
-        return _gpu().project_qkv(
-            x, weight, rope, gain=gain, bias=bias, head_gains=head_gains, heads=heads, eps=eps, ahead=ahead
-        )
-    qkv = linear(x, weight, gain=gain, eps=eps, bias=bias, ahead=ahead, backend=backend)
+    product: dict[str, Any] = {"gain": gain, "eps": eps, "bias": bias, "low_rank": low_rank, "ahead": ahead}
+    on_kernel = uses_kernel(backend, x, weight) if low_rank is None else _kernel_adds(low_rank, backend, x, weight)
+    if on_kernel and head_dim == _gpu().HEAD_DIM:
+        return _gpu().project_qkv(x, weight, rope, head_gains=head_gains, heads=heads, **product)
+    qkv = linear(x, weight, backend=backend, **product)
     return split_heads(qkv, rope, head_gains=head_gains, heads=heads, eps=eps, backend=backend)

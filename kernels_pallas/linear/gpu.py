@@ -21,7 +21,8 @@ from jaxtyping import Array, Float
 from kernels_pallas import chip, gpu_packed, gpu_prefetch
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
-from kernels_pallas.linear.gpu_low_rank import Shrunk, expanding
+from kernels_pallas.linear.gpu_low_rank import expanding, shrink
+from kernels_pallas.linear.low_rank import LowRank
 from kernels_pallas.linear.reference import Activation
 from kernels_pallas.quantised import Matrix, Quantised, sides
 
@@ -154,7 +155,7 @@ def _product(
     epilogue: Callable[..., Callable[[list[Array]], None]],
     extras: Any,
     out_type: tuple[jax.ShapeDtypeStruct, ...],
-    low_rank: Shrunk | None,
+    low_rank: LowRank | None,
 ) -> tuple[Array, ...]:
     """Runs the product, and has a warp finish each row of each tile.
 
@@ -164,7 +165,8 @@ def _product(
     """
     x, weight, gain, bias = operands
     if low_rank is not None:
-        epilogue, extras = expanding(epilogue, extras, low_rank, panels=panels)
+        shrunk = shrink(x, low_rank, gain=gain, eps=eps)
+        epilogue, extras = expanding(epilogue, extras, shrunk, panels=panels)
     if isinstance(weight, Quantised):
         return gpu_packed.product(
             x,
@@ -248,7 +250,7 @@ def linear(
     gate: Activation | None,
     dtype: np.dtype,
     ahead: Matrix | None,
-    low_rank: Shrunk | None = None,
+    low_rank: LowRank | None = None,
 ) -> Float[Array, "T outputs"]:
     def epilogue(row: Array, columns: pl.Slice, residual: Ref, out: Ref) -> Callable[[list[Array]], None]:
         added = 0 if residual is None else load_strip(residual.at[row, columns])
@@ -295,7 +297,7 @@ def project_qkv(
     heads: int,
     eps: float,
     ahead: Matrix | None,
-    low_rank: Shrunk | None = None,
+    low_rank: LowRank | None = None,
 ) -> tuple[Array, ...]:
     kv_heads = (sides(weight)[1] // HEAD_DIM - heads) // 2
     counts = (heads, kv_heads, kv_heads)

@@ -16,8 +16,7 @@ from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
 from kernels_pallas.backend import Backend
-from kernels_pallas.linear import linear
-from kernels_pallas.linear.low_rank import WITH_LOW_RANK, LowRank
+from kernels_pallas.linear import LowRank, linear
 from kernels_pallas.mesh import TP, on_shards
 from kernels_pallas.quantised import Matrix, Quantised, dequantise
 from specjax.layers.norm import RMSNorm, normed
@@ -254,7 +253,7 @@ class Linear(nnx.Module):
         if norm is not None:
             operands |= {"gain": norm.weight[...], "eps": norm.eps}
         if self.adapters is not None and self.adapters.ids is not None:
-            op = functools.partial(WITH_LOW_RANK[op], low_rank=self.adapters.for_rows(len(x)))
+            operands["low_rank"] = self.adapters.for_rows(len(x))
         weight = self.weight.values
         if self.layout.outputs_first and not isinstance(weight, Quantised):
             weight = weight.T

@@ -10,7 +10,7 @@ import numpy as np
 from kernels_pallas import self_check
 from kernels_pallas.backend import Backend
 from kernels_pallas.experts import mix_experts
-from kernels_pallas.linear import linear, low_rank, project_qkv
+from kernels_pallas.linear import LowRank, linear, project_qkv
 from kernels_pallas.quantised import Code, Quantised, pack
 from kernels_pallas.self_check import Probe
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention, write_cache
@@ -79,10 +79,10 @@ def _experts(rng: np.random.Generator, tokens: int, weights: tuple[Any, Any]) ->
 
 
 def _adapted(rng: np.random.Generator, x: np.ndarray) -> Probe:
-    def product(x: jax.Array, weight: jax.Array, adapters: low_rank.LowRank, *, backend: Backend) -> jax.Array:
-        return low_rank.linear(x, weight, low_rank=adapters, backend=backend)
+    def product(x: jax.Array, weight: jax.Array, adapters: LowRank, *, backend: Backend) -> jax.Array:
+        return linear(x, weight, low_rank=adapters, backend=backend)
 
-    adapters = low_rank.LowRank(
+    adapters = LowRank(
         down=jnp.asarray(_normal(rng, 2, 1, 16, 1024)),
         up=jnp.asarray(_normal(rng, 2, 16, 256, scale=0.25)),
         ids=jnp.arange(len(x)) % 3,

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kernels_pallas.backend import JAX_SUITS_GPU
-from kernels_pallas.linear import low_rank, split_heads
+from kernels_pallas.linear import LowRank, linear, project_qkv, split_heads
 from tests.kernels.packed import packed_shapes, random_weight
 from tests.kernels.test_linear import EPS, assert_close, drawer, normalise
 from tests.support.marks import exhaustive, slow
@@ -31,7 +31,7 @@ def operands(rows, inputs, widths, rank, packed=None):
         ups = np.split(np.float64(up[ids[row] - 1]), np.cumsum(widths)[:-1], 1)
         downs = np.float64(down[ids[row] - 1])
         expected[row] += np.concatenate([a @ normed[row] @ b for a, b in zip(downs, ups, strict=True)])
-    factors = low_rank.LowRank(down=down, up=up, ids=ids, widths=widths)
+    factors = LowRank(down=down, up=up, ids=ids, widths=widths)
     return x, weight, {"low_rank": factors, "gain": gain, "bias": bias, "eps": EPS}, expected
 
 
@@ -54,7 +54,7 @@ def test_each_row_gains_its_own_adapters_product(rows, inputs, widths, rank, pac
         gate, values = np.split(expected, 2, 1)
         expected = gate / (1 + np.exp(-gate)) * values
     residual = drawer()(*expected.shape)
-    out = low_rank.linear(x, weight, gated=gated, residual=residual, backend=backend, **options)
+    out = linear(x, weight, gated=gated, residual=residual, backend=backend, **options)
     assert_close(out, expected + np.float64(residual))
 
 
@@ -63,7 +63,7 @@ def test_the_heads_are_turned_after_that(rows, packed, backend):
     x, weight, options, expected = operands(rows, 512, (512, 256, 256), 16, packed)
     angles = np.random.default_rng(1).uniform(0, 6, (rows, 64))
     rope = np.float32([np.cos(angles), np.sin(angles)])
-    heads = low_rank.project_qkv(x, weight, rope, heads=4, backend=backend, **options)
+    heads = project_qkv(x, weight, rope, heads=4, backend=backend, **options)
     for actual, wanted in zip(heads, split_heads(np.float32(expected), rope, heads=4), strict=True):
         assert_close(actual, np.float64(wanted))
 
@@ -74,11 +74,11 @@ def test_on_a_gpu_it_is_one_more_launch(rows, rank, packed):
     def array(*shape, dtype="bfloat16"):
         return jax.ShapeDtypeStruct(shape, dtype)
 
-    factors = low_rank.LowRank(
+    factors = LowRank(
         down=array(2, 2, rank, 4096), up=array(2, rank, 24576), ids=array(rows, dtype="int32"), widths=(12288, 12288)
     )
     weight = packed_shapes(packed, 24576, 4096) if packed else array(4096, 24576)
-    product = jax.jit(functools.partial(low_rank.linear, gated=True, backend="gpu"))
+    product = jax.jit(functools.partial(linear, gated=True, backend="gpu"))
     traced = product.trace(array(rows, 4096), weight, low_rank=factors, gain=array(4096))
     text = traced.lower(lowering_platforms=("cuda",)).as_text()
     assert text.count("@mosaic_gpu") == 2 and "dot_general" not in text
