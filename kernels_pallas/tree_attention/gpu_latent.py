@@ -17,10 +17,10 @@ from jaxtyping import Array, Bool, Float, Int
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.gpu_lanes import SPAN, TILE, TILE_ROWS, WARPGROUP, Ref
 from kernels_pallas.tree_attention.gpu_context import Context
+from kernels_pallas.tree_attention.gpu_softmax import Softmax
 
 WARPGROUPS = 3
 STAGES = 2
-_LOWEST = -1e30  # finite, so that a query that has seen nothing yet subtracts no infinities
 _SCORING_REGISTERS = 104  # of a thread. The block has 168 for each
 _SUMMING_REGISTERS = 200
 # Hardware barriers that Mosaic does not use.
@@ -88,24 +88,18 @@ def attend_block(
     plgpu.commit_smem()
     lanes.sync_block()
 
-    def score(batch: Array, running: tuple[Array, Array]) -> tuple[Array, Array]:
-        peak_before, total = running
-        scores = masked_scores(batch, lax.rem(batch, STAGES))
-        peak = jnp.maximum(peak_before, scores.max(1))
-        fade = jnp.exp2((peak_before - peak) * log2_scale)
-        weights = jnp.exp2(scores * log2_scale - lanes.widen(peak * log2_scale, SPAN))
+    def score(batch: Array, softmax: Softmax) -> Softmax:
+        weights, fade, softmax = softmax.weigh(masked_scores(batch, lax.rem(batch, STAGES)), log2_scale)
         handover.give(fade, weights.astype(q.dtype))
-        return peak, total * fade + weights.sum(1)
+        return softmax
 
     def scoring() -> None:
         plgpu.set_max_registers(_SCORING_REGISTERS, action="decrease")
-        zeros = lanes.per_row(0, jnp.float32)
-        peak, total = lax.fori_loop(0, context.batches, score, (zeros + _LOWEST, zeros))
-        total = jnp.where(total == 0, 1, total)
-        handover.give(1 / total)
-        log2_total = lanes.widen(peak * log2_scale + jnp.log2(total), 8)
+        softmax = lax.fori_loop(0, context.batches, score, Softmax.empty(widths=()))
+        factors, log2_total = softmax.denominator(log2_scale)
+        handover.give(factors)
         for ref in totals:
-            lanes.scatter_rows(ref, lax.div(rows.offsets, spans), log2_total, live=rows.live)
+            lanes.scatter_rows(ref, lax.div(rows.offsets, spans), lanes.widen(log2_total, 8), live=rows.live)
 
     def summing(own: range, refills: bool) -> None:
         plgpu.set_max_registers(_SUMMING_REGISTERS, action="increase")

@@ -24,19 +24,30 @@ class Softmax(NamedTuple):
         zeros = lanes.per_row(0, jnp.float32)
         return Softmax(peak=zeros + _LOWEST, total=zeros, sums=[lanes.widen(zeros, width) for width in widths])
 
-    def admit(self, scores: Float[Array, "64 keys"], log2_scale: float) -> tuple[Float[Array, "64 keys"], "Softmax"]:
-        """The weights of more keys, and the softmax to whose sums their weighted values must be added."""
+    def weigh(
+        self, scores: Float[Array, "64 keys"], log2_scale: float
+    ) -> tuple[Float[Array, "64 keys"], Float[Array, "64"], "Softmax"]:
+        """The weights of more keys, the factors by which the sums so far must fade, and the softmax with those sums."""
         peak = jnp.maximum(self.peak, scores.max(1))
         fade = jnp.exp2((self.peak - peak) * log2_scale)
         weights = jnp.exp2(scores * log2_scale - lanes.widen(peak * log2_scale, scores.shape[1]))
-        total = self.total * fade + weights.sum(1)
-        return weights, Softmax(peak, total, sums=[part * lanes.widen(fade, part.shape[1]) for part in self.sums])
+        return weights, fade, Softmax(peak, total=self.total * fade + weights.sum(1), sums=self.sums)
+
+    def admit(self, scores: Float[Array, "64 keys"], log2_scale: float) -> tuple[Float[Array, "64 keys"], "Softmax"]:
+        """The weights of more keys, and the softmax to whose sums their weighted values must be added."""
+        weights, fade, softmax = self.weigh(scores, log2_scale)
+        return weights, softmax._replace(sums=[part * lanes.widen(fade, part.shape[1]) for part in self.sums])
+
+    def denominator(self, log2_scale: float) -> tuple[Float[Array, "64"], Float[Array, "64"]]:
+        """The factors that turn the sums into means, and the base-2 logarithm of the denominator."""
+        total = jnp.where(self.total == 0, 1, self.total)
+        return 1 / total, self.peak * log2_scale + jnp.log2(total)
 
     def result(self, log2_scale: float) -> tuple[Float[Array, "64 width"], Float[Array, "64"]]:
         """The mean of the values, and the base-2 logarithm of the denominator."""
-        total = jnp.where(self.total == 0, 1, self.total)
+        factors, log2_total = self.denominator(log2_scale)
         sums = jnp.concatenate(self.sums, axis=1)
-        return sums * lanes.widen(1 / total, sums.shape[1]), self.peak * log2_scale + jnp.log2(total)
+        return sums * lanes.widen(factors, sums.shape[1]), log2_total
 
 
 def pack_mask(mask: Bool[Array, "B Q M"]) -> Int[Array, "B Q words"]:
