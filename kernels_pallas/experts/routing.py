@@ -19,6 +19,11 @@ class Rule(NamedTuple):
     groups_kept: int = 1  # a token's experts come from this many of the groups
 
 
+def routes_on_kernel(backend: Backend, rule: Rule) -> bool:
+    """True on "gpu" for any rule but one that first chooses among groups."""
+    return backend == "gpu" and rule.groups_kept >= rule.groups
+
+
 def route(
     logits: Float[Array, "T E"], bias: Float[Array, "E"] | None, rule: Rule, backend: Backend
 ) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
@@ -26,7 +31,7 @@ def route(
 
     `bias` is added to the scores for choosing, but not for weighing. All is float32.
     """
-    if backend == "gpu" and rule.groups_kept >= rule.groups:
+    if routes_on_kernel(backend, rule):
         return implementation("experts", "gpu_routing").route(logits, bias, rule)
     scores = jax.nn.sigmoid(logits) if rule.scoring == "sigmoid" else jax.nn.softmax(logits)
     merits = scores if bias is None else scores + bias

@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax import lax
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.backend import Backend
 from kernels_pallas.delta_rule import FROM_ABOVE, FROM_ZERO, Places, Tokens, through_tiles, uses_kernel
 from specjax.errors import ConfigError
 from specjax.layers import delta_rule
@@ -47,6 +49,11 @@ class GatedDeltaNetConfig(RecurrentConfig):
     @property
     def matrix_shape(self) -> tuple[int, int, int]:
         return (self.num_value_heads, self.key_head_dim, self.value_head_dim)
+
+    def has_kernel(self, backend: Backend, *, tile: int, dtype: DTypeLike) -> bool:
+        """Its products have too few bits for a float32 model."""
+        suits = uses_kernel(backend, width=tile, key_dim=self.key_head_dim, value_dim=self.value_head_dim)
+        return suits and dtype != jnp.float32
 
     def build(self, weights: Weights, *, inputs: int, hidden: int, eps: float) -> "GatedDeltaNet":
         return GatedDeltaNet(weights, self, inputs=inputs, hidden=hidden, eps=eps)
@@ -120,11 +127,8 @@ class GatedDeltaNet(Recurrent):
         memory: Memory,
         layer: Int[Array, ""],
     ) -> tuple[Float[Array, "B Q H Dv"], Memory]:
-        """A 16-bit model's go through the kernel, where there is one."""
         backend = self.out.backend
-        _, key_dim, value_dim = self.config.matrix_shape
-        suits = uses_kernel(backend, width=inputs.shape[1], key_dim=key_dim, value_dim=value_dim)
-        if not suits or inputs.dtype == jnp.float32:
+        if not self.config.has_kernel(backend, tile=inputs.shape[1], dtype=inputs.dtype):
             return super()._through_tiles(inputs, rates, batch, tiles=tiles, memory=memory, layer=layer)
 
         pages = memory.matrix.shape[1]  # of a layer. The kernel numbers those of all layers through

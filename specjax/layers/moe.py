@@ -51,6 +51,17 @@ class MoEConfig(FeedForwardConfig):
                 f"{self.num_experts} experts in {self.groups} groups cannot give each token {self.experts_per_token}"
             )
 
+    @property
+    def rule(self) -> Rule:
+        return Rule(
+            per_token=self.experts_per_token,
+            scoring=self.scoring,
+            normalise=self.normalise,
+            scale=self.scale,
+            groups=self.groups,
+            groups_kept=self.groups_kept,
+        )
+
     def build(self, weights: Weights, name: str, *, hidden: int) -> "MoE":
         return MoE(weights, name, self, hidden=hidden)
 
@@ -202,18 +213,9 @@ class MoE(FeedForward):
         self, x: Float[Array, "T hidden"], norm: RMSNorm | None = None
     ) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
         """Each token's experts, and their shares of its result."""
-        config = self.config
-        rule = Rule(
-            per_token=config.experts_per_token,
-            scoring=config.scoring,
-            normalise=config.normalise,
-            scale=config.scale,
-            groups=config.groups,
-            groups_kept=config.groups_kept,
-        )
         bias = None if self.selection_bias is None else self.selection_bias[...]
         backend = "reference" if self.routed.differentiable else self.routed.backend
-        return route(self.router.local(x, norm, dtype=jnp.float32), bias, rule, backend)
+        return route(self.router.local(x, norm, dtype=jnp.float32), bias, self.config.rule, backend)
 
     @property
     def ahead(self) -> Matrix | None:

@@ -12,8 +12,10 @@ import numpy as np
 from flax import nnx
 from jax import lax
 from jax.sharding import PartitionSpec
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from kernels_pallas.backend import Backend
 from kernels_pallas.mesh import TP, on_shards
 from specjax.layers import delta_rule
 from specjax.layers.batch import ForwardBatch
@@ -54,6 +56,10 @@ class RecurrentConfig(MixerConfig):
     def key_heads(self) -> int:
         """In its `Steps`. Where they are fewer than the matrices, neighbours share one."""
         return self.matrix_shape[0]
+
+    def has_kernel(self, backend: Backend, *, tile: int, dtype: DTypeLike) -> bool:
+        """Whether one reads prompts, in tiles of this many tokens."""
+        return False
 
 
 @dataclass(frozen=True, kw_only=True)

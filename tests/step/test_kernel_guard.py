@@ -44,7 +44,7 @@ def test_each_op_takes_the_best_kernel_that_suits_it(monkeypatch):
     def described(backend, *, page_size=64, dtype="bfloat16", kernels="auto"):
         pair = jax.eval_shape(lambda: Pair(random_target("cut", dtype, backend, quantization="int4"), Drafter()))
         pool = CacheConfig(slots=1, context_length=96, pages=2, page_size=page_size, backend=backend)
-        return describe_kernels(kernels, pair, pool, None)
+        return describe_kernels(kernels, pair, pool, None, tile=64)
 
     assert described("gpu") == "Pallas (Mosaic GPU)"
     assert described("gpu", page_size=24, kernels="pallas") == (
@@ -61,18 +61,19 @@ def test_each_op_takes_the_best_kernel_that_suits_it(monkeypatch):
 
 @pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
 @pytest.mark.parametrize(
-    "backend, dtype, in_xla",
+    "backend, dtype, tile, in_xla",
     [
-        ("gpu", "bfloat16", None),
-        ("gpu", "float16", "16-bit products"),
-        ("portable", "bfloat16", "16-bit products, recurrent layers"),
+        ("gpu", "bfloat16", 64, None),
+        ("gpu", "bfloat16", 32, "recurrent layers"),
+        ("gpu", "float16", 64, "16-bit products"),
+        ("portable", "bfloat16", 64, "16-bit products, recurrent layers"),
     ],
 )
-def test_start_up_names_what_is_left_to_xla(backend, dtype, in_xla, monkeypatch):
+def test_start_up_names_what_is_left_to_xla(backend, dtype, tile, in_xla, monkeypatch):
     monkeypatch.setitem(TARGETS, "cut", TARGETS["qwen3.5-9b"] | {"num_hidden_layers": 4})
     pair = jax.eval_shape(lambda: Pair(random_target("cut", dtype, backend), Drafter()))
     pool = CacheConfig(slots=1, context_length=1024, pages=2, page_size=1024, backend=backend)
-    text = describe_kernels("pallas", pair, pool, None)
+    text = describe_kernels("pallas", pair, pool, None, tile=tile)
     assert text.endswith(f"; {in_xla}: XLA") if in_xla else "XLA" not in text
 
 

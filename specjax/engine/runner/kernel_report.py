@@ -7,11 +7,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from kernels_pallas import delta_rule, experts, linear
+from kernels_pallas import experts, linear
 from kernels_pallas.backend import GPU_BACKENDS, Backend, Choice
 from specjax.errors import ConfigError
 from specjax.layers.cache import CacheConfig
-from specjax.layers.delta_net import GatedDeltaNetConfig
 from specjax.layers.kv_cache import PagedKV
 from specjax.layers.linear import Linear
 from specjax.layers.moe import MoEConfig, RoutedExperts
@@ -26,12 +25,14 @@ _NAMES: dict[Backend, str] = {
     "tpu_interpret": "Pallas (TPU, interpreted)",
     "reference": "the XLA reference",
 }
-_TILE = 64  # tokens of a prompt, on a GPU
 _STRICT = ("pallas", "portable", "interpret")  # the settings under which no op may fall back to the reference
 
 
-def describe_kernels(kernels: str, pair: Pair, pool: CacheConfig, reason: str | None) -> str:
-    """One name if all ops have the same. `reason` is why the pool's backend is not the best for its chip."""
+def describe_kernels(kernels: str, pair: Pair, pool: CacheConfig, reason: str | None, *, tile: int) -> str:
+    """One name if all ops have the same.
+
+    `reason` is why the pool's backend is not the best for its chip. Prompts are read in rows of `tile` tokens.
+    """
     ops: dict[str, list[str]] = defaultdict(list)
     for op, (backend, objection) in dict.fromkeys(_choices(pair, pool)):
         why = objection or reason
@@ -39,28 +40,22 @@ def describe_kernels(kernels: str, pair: Pair, pool: CacheConfig, reason: str | 
             raise ConfigError(f"kernels is {kernels}, but the {op} cannot use them: {why}")
         ops[f"{_NAMES[backend]} ({why})" if why else _NAMES[backend]].append(op)
     if pool.backend in GPU_BACKENDS:
-        for op in _left_to_xla(pair, pool.backend):
+        for op in _left_to_xla(pair, pool.backend, tile):
             ops["XLA"].append(op)
     if len(ops) == 1:
         return next(iter(ops))
     return "; ".join(f"{', '.join(names)}: {path}" for path, names in ops.items())
 
 
-def _left_to_xla(pair: Pair, backend: Backend) -> Iterator[str]:
+def _left_to_xla(pair: Pair, backend: Backend, tile: int) -> Iterator[str]:
     """Ops that need no kernel to be quick, so that no setting insists on one."""
     config = pair.target.config
     dtype = pair.target.stack.dtype
     if backend != "gpu" or dtype != jnp.bfloat16:
         yield "16-bit products"
-    if any(backend != "gpu" or moe.groups_kept < moe.groups for moe in config.parts(MoEConfig)):
+    if not all(experts.routes_on_kernel(backend, moe.rule) for moe in config.parts(MoEConfig)):
         yield "the router"
-
-    def has_kernel(layer: RecurrentConfig) -> bool:
-        _, key_dim, value_dim = layer.matrix_shape
-        suits = delta_rule.uses_kernel(backend, width=_TILE, key_dim=key_dim, value_dim=value_dim)
-        return suits and isinstance(layer, GatedDeltaNetConfig) and dtype != jnp.float32
-
-    if not all(map(has_kernel, config.parts(RecurrentConfig))):
+    if not all(layer.has_kernel(backend, tile=tile, dtype=dtype) for layer in config.parts(RecurrentConfig)):
         yield "recurrent layers"
 
 

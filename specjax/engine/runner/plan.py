@@ -155,7 +155,7 @@ def make_plan(
         prefills=prefills,
         decodes=decodes,
         rejection=rejection,
-        kernels=describe_kernels(settings.kernels, pair, pool, reason),
+        kernels=describe_kernels(settings.kernels, pair, pool, reason, tile=tile),
         ranks=settings.dp_size,
         caching=caching,
         page_axes=axes,
