@@ -17,6 +17,7 @@ from jax.sharding import Mesh
 from specjax import loading
 from specjax.config.settings import Settings
 from specjax.drafters.graft import drafted_shape
+from specjax.drafters.own import OwnDrafter
 from specjax.engine.control import Control
 from specjax.engine.inputs.encode import encode_chat, encode_chat_with_images, has_images
 from specjax.engine.inputs.grammar import Grammars
@@ -54,7 +55,7 @@ class Engine:
         self,
         model_path: str,
         *,
-        drafter: loading.OwnDrafter | None = None,
+        drafter: OwnDrafter | None = None,
         logits_processors: Mapping[str, Processor] | None = None,
         target_weights: Arrays | None = None,
         draft_weights: Arrays | None = None,

@@ -25,7 +25,7 @@ from specjax.layers.packed import weight_format
 )
 def test_a_wide_draft_on_hopper_is_served_in_fp8(drafter, sizes, options, backend, found, monkeypatch, tmp_path):
     monkeypatch.setitem(TARGETS, "wide", TARGETS["tiny"] | {"hidden_size": 2048, "num_hidden_layers": 8} | sizes)
-    monkeypatch.setattr(loading, "resolve_backend", lambda *_: (backend, None))
+    monkeypatch.setattr(loading.pair, "resolve_backend", lambda *_: (backend, None))
     settings = Settings(**write_models(tmp_path, "wide", drafter) | options | {"dtype": "bfloat16"})
     pair = jax.eval_shape(lambda: loading.load_all(settings, may_quantise_draft=True).pair)
     assert (weight_format(pair.target), weight_format(pair.drafter)) == (None, found)

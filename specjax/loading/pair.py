@@ -1,26 +1,18 @@
-"""Turns settings into weights and a tokenizer."""
+"""Builds a target and its drafter from their weights."""
 
 import dataclasses
 import functools
 import logging
 import math
-import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from flax import nnx
-from jax.experimental.compilation_cache import compilation_cache
-from jax.sharding import Mesh
 from jaxtyping import Array, Int
 
 from kernels_pallas import mesh
-from kernels_pallas.backend import GPU_BACKENDS, Backend, native_backend
 from specjax.config.settings import Settings
-from specjax.drafters import verifier
 from specjax.drafters.base import Drafter
 from specjax.drafters.default_format import pays_in_fp8
 from specjax.drafters.detect import load_drafter
@@ -29,34 +21,22 @@ from specjax.drafters.exports import as_trained
 from specjax.drafters.head import Head, read_token_map
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.ngram import Ngram
-from specjax.drafters.options import refuse_mask_embedding
 from specjax.drafters.own import OwnDrafter, build_drafter, check_export, fill_parameters, import_drafter
 from specjax.drafters.standalone import Standalone
 from specjax.errors import ConfigError
-from specjax.layers.moe import MoEConfig
+from specjax.loading.configs import draft_json, draft_model, model_of, target_model, with_its_target
+from specjax.loading.devices import resolve_backend, resolve_dtype
 from specjax.models.adapters import add_adapters
-from specjax.models.config import ModelConfig
-from specjax.models.config_file import overridden
 from specjax.models.decoder import Decoder
-from specjax.models.registry import Model, format_of, import_family, read_model
-from specjax.models.vision.config import VisionConfig, read_processor
-from specjax.step.kernel_guard import guarded
+from specjax.models.registry import Model, format_of, read_model
 from specjax.step.state import Pair
 from specjax.weights import peft
 from specjax.weights.arrays import Arrays
 from specjax.weights.checkpoint import Checkpoint
-from specjax.weights.formats import detect
-from specjax.weights.hub import model_folder, read_json
-from specjax.weights.local import cache_home
 from specjax.weights.precision import draft_precision, target_precision
 from specjax.weights.quantised import ON_LOAD, Precision
 from specjax.weights.replacement import Reading
-from specjax.weights.sharding import mesh_as_placed
 from specjax.weights.source import RandomWeights, Weights
-from specjax.weights.tokenizer import check_same_tokens, has_tokenizer, read_tokenizer
-
-if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerFast as Tokenizer
 
 log = logging.getLogger(__name__)
 
@@ -87,44 +67,6 @@ class Loaded(NamedTuple):
     draft_config: Mapping[str, Any] | None = None
 
 
-def prepare_jax() -> None:
-    """Sets what a server wants of JAX, where the user has not. The memory share counts only before first use."""
-    if not {"XLA_CLIENT_MEM_FRACTION", "XLA_PYTHON_CLIENT_MEM_FRACTION"} & set(os.environ):
-        os.environ["XLA_CLIENT_MEM_FRACTION"] = "0.95"
-    if not jax.config.values["jax_compilation_cache_dir"]:
-        compilation_cache.set_cache_dir(str(cache_home() / "jax"))
-        compilation_cache.reset_cache()  # JAX decides once whether it has a cache, perhaps before this
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-
-
-def resolve_dtype(name: str) -> np.dtype:
-    if name != "auto":
-        return jnp.dtype(name)
-    # CPUs emulate bfloat16 products, at a tenth of the speed.
-    return jnp.dtype("float32" if jax.default_backend() == "cpu" else "bfloat16")
-
-
-def resolve_backend(kernels: str, chip: jax.Device | None = None) -> tuple[Backend, str | None]:
-    """The kernels to run, and the reason if they are not the best for the chip."""
-    if kernels == "interpret":
-        return "tpu_interpret", None
-    if kernels == "reference":
-        return "reference", "as asked"
-    backend, reason = native_backend(chip or jax.local_devices()[0])
-    if kernels == "portable":
-        if backend not in GPU_BACKENDS:
-            raise ConfigError(f"kernels is portable, but {reason or 'those are for GPUs'}")
-        backend = "portable"
-    return (backend, reason) if chip or reason else guarded(backend)
-
-
-def mesh_for(settings: Settings) -> Mesh | None:
-    sizes = {"dp": settings.dp_size, "cp": settings.cp_size, "tp": settings.tp_size}
-    if jax.process_count() > 1 and math.prod(sizes.values()) != jax.device_count():
-        raise ConfigError(f"dp_size times cp_size times tp_size must be {jax.device_count()}, the hosts' devices")
-    return mesh_as_placed(**sizes)
-
-
 def load(
     model_path: str,
     *,
@@ -143,11 +85,6 @@ def load(
     if jax.sharding.get_abstract_mesh().explicit_axes:
         raise ConfigError("the mesh in context has explicit axes: make it with specjax.make_mesh")
     return load_all(with_its_target(checked), drafter, in_memory=InMemory(target_weights, draft_weights)).pair
-
-
-def with_its_target(settings: Settings) -> Settings:
-    """The settings, or those of the pair if the model is a speculators draft."""
-    return verifier.as_a_pair(settings, target_json(settings))
 
 
 def load_pair(
@@ -178,7 +115,7 @@ def load_all(
     # Everything small is read first, so that a mistake shows before gigabytes are downloaded.
     model = target_model(settings)
     _check_expert_groups(settings)
-    draft_config = _draft_config(settings) if draft and not settings.drafts_with_mtp else None
+    draft_config = draft_json(settings) if draft and not settings.drafts_with_mtp else None
     if own is not None and draft_config is not None:
         settings.check_draft_of_own()
         check_export(draft_config, str(draft))
@@ -298,25 +235,6 @@ def _check_expert_groups(settings: Settings) -> None:
         )
 
 
-def _target_folder(settings: Settings) -> Path:
-    return model_folder(settings.model_path, settings.revision, cache_dir=settings.download_dir)
-
-
-def _draft_folder(settings: Settings) -> Path:
-    path = str(settings.speculative_draft_model_path)
-    return model_folder(path, settings.speculative_draft_model_revision, cache_dir=settings.download_dir)
-
-
-def _draft_config(settings: Settings) -> dict[str, Any]:
-    folder = _draft_folder(settings)
-    source = str(settings.speculative_draft_model_path)
-    config = read_config(folder, source, settings.draft_overrides)
-    refuse_mask_embedding(folder, source)
-    if has_tokenizer(folder):
-        check_same_tokens(load_tokenizer(settings), read_tokenizer(folder), source)
-    return config
-
-
 def _load_draft(settings: Settings, config: dict[str, Any], *, weights: Weights, target: Decoder) -> Drafter:
     if settings.load_format == "dummy" and "DSparkModel" in str(config.get("architectures")):
         weights.shapes = {"embed_tokens.weight": (), "lm_head.weight": ()}  # that layout stores its own copies
@@ -328,27 +246,8 @@ def _load_draft(settings: Settings, config: dict[str, Any], *, weights: Weights,
         algorithm=settings.speculative_algorithm,
         block_drafts=settings.block_drafts,
         calibration=settings.speculative_dspark_confidence_sts_path,
-        read_language_model=functools.partial(_draft_model, settings=settings, target=target.config.vision),
+        read_language_model=functools.partial(draft_model, settings=settings, target=target.config.vision),
     )
-
-
-def _draft_model(config: Mapping[str, Any], source: str, *, settings: Settings, target: VisionConfig | None) -> Model:
-    """A draft that is a language model. It has its own image encoder if that takes images cut as the target's are."""
-    model = model_of(config, source, settings)
-    if target is None:
-        return model
-    seeing = _with_vision(model, _draft_folder(settings), source=source, settings=settings)
-    own = seeing.config.vision
-    if own is not None and (own.patch, own.merge) == (target.patch, target.merge):
-        return seeing
-    log.warning("%s cannot see the target's images, so fewer of its drafts about them will be accepted", source)
-    return model
-
-
-def _with_vision(model: Model, folder: Path, *, source: str, settings: Settings) -> Model:
-    if not model.family.takes_images:
-        return model
-    return model.with_vision(read_processor(folder, source, required=settings.load_format != "dummy"), source)
 
 
 def _split_as_a_draft(settings: Settings, weights: Weights) -> None:
@@ -370,89 +269,3 @@ def _restricted(drafter: Drafter, ids: Int[Array, "Vd"] | None) -> Drafter:
             raise ConfigError(f"speculative_token_map does not apply to {drafter.name}")
         drafter.head = drafter.head.restrict(ids)
     return drafter
-
-
-def read_config(folder: Path, source: str, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    if (folder / peft.CONFIG).is_file():
-        raise ConfigError(f"{source} holds a LoRA adapter ({peft.CONFIG}): give it as lora_paths, beside its model")
-    config = read_json(folder / "config.json")
-    if not config.get(detect.KEY) and (folder / detect.MODELOPT_FILE).is_file():
-        config[detect.KEY] = {"quant_method": "modelopt", **read_json(folder / detect.MODELOPT_FILE)}
-    return overridden(config, overrides)
-
-
-def target_json(settings: Settings) -> dict[str, Any]:
-    """The target's `config.json`, with the user's overrides."""
-    return read_config(_target_folder(settings), settings.model_path, settings.model_overrides)
-
-
-def model_of(config: Mapping[str, Any], source: str, settings: Settings) -> Model:
-    model = read_model(config, source, context_length=settings.context_length)
-    if settings.dtype == "float16" and model.family.overflows_float16:
-        raise ConfigError(
-            f"{source} is a {config['model_type']} model, which overflows in float16: set dtype to bfloat16 or float32"
-        )
-    return model
-
-
-def target_model(settings: Settings, *, context_setting: str = "context_length") -> Model:
-    """The target as its family reads it, checked against the settings. No weights are fetched.
-
-    `context_setting` is the name under which the user gave the context.
-    """
-    source = settings.model_path
-    if settings.model_family:
-        import_family(settings.model_family)
-    keys = target_json(settings)
-    its_target = verifier.verifier_of(keys, source)
-    if its_target:
-        raise ConfigError(f"{source} is a draft: {verifier.advice(its_target)}")
-    model = model_of(keys, source, settings)
-    config = model.config
-    if (settings.context_length or 0) > config.context_length:
-        raise ConfigError(f"{context_setting} {settings.context_length} is above the model's {config.context_length}")
-    if settings.ep_size > 1 and not config.parts(MoEConfig):
-        raise ConfigError(f"ep_size is {settings.ep_size}, but {source} has no experts")
-    if settings.drafts_with_mtp and config.mtp is None:
-        raise ConfigError(
-            f"speculative_algorithm {settings.speculative_algorithm} needs speculative_draft_model_path: "
-            f"{source} has no MTP layer"
-        )
-    if settings.max_images != 0:
-        model = _with_vision(model, _target_folder(settings), source=source, settings=settings)
-    for name in ("max_images", "max_image_tokens"):
-        if getattr(settings, name) and model.config.vision is None:
-            raise ConfigError(f"{name} is set, but {source} is served without an image encoder")
-    return model
-
-
-def target_config(settings: Settings) -> ModelConfig:
-    return target_model(settings).config
-
-
-def generation_config(settings: Settings) -> dict[str, Any]:
-    """The model's `generation_config.json`, with `eos_token_id` as a list of the end ids of both its configs."""
-    file = _target_folder(settings) / "generation_config.json"
-    generation = read_json(file) if file.is_file() else {}
-    model = target_json(settings)
-    ends = set()
-    for config in (generation, model, model.get("text_config") or {}):
-        ids = config.get("eos_token_id")
-        if ids is not None:
-            ends.update(ids if isinstance(ids, list) else [ids])
-    return {**generation, "eos_token_id": sorted(ends)}
-
-
-def load_tokenizer(settings: Settings) -> "Tokenizer":
-    own = settings.tokenizer_path
-    folder = model_folder(own, cache_dir=settings.download_dir) if own else _target_folder(settings)
-    tokenizer = read_tokenizer(folder)
-    file = folder / "chat_template.json"  # a processor's, which also knows images
-    if file.is_file():
-        tokenizer.chat_template = read_json(file).get("chat_template") or tokenizer.chat_template
-    if settings.chat_template:
-        try:
-            tokenizer.chat_template = Path(settings.chat_template).expanduser().read_text("utf-8-sig")
-        except (OSError, UnicodeDecodeError) as error:
-            raise ConfigError(f"cannot read chat_template: {error}") from error
-    return tokenizer
