@@ -14,9 +14,9 @@ from specjax.drafters.matches import NO_TOKEN, Matches, matches_of_nodes
 from specjax.drafters.tree import Shape, Tree
 
 _DEEPEST = 15  # drafts on a path, unless the drafter's own are deeper
-# Chosen on SmolLM2's greedy replies, where half or twice these values do about as well.
-_EVEN_COPYING = 16  # tokens of a match after its first, at which copying is as likely as not
-_EVEN_GUESS = 2  # tokens of a match, at which its next is as likely as all others that the drafter did not propose
+# Chosen on SmolLM2's greedy replies. A good drafter copies too, so where it rejects a match it is mostly right.
+_EVEN_COPYING = 64  # tokens of a match after its first, at which copying is as likely as not
+_EVEN_GUESS = 4  # tokens of a match, at which its next is as likely as all others that the drafter did not propose
 
 
 @dataclass(frozen=True)

@@ -60,8 +60,8 @@ def best_paths(text, children):
         proposed = children.get(path, {})
         chances = dict(proposed)
         if following:
-            copying = (length - 1) / (length + 15)
-            chances.setdefault(following[0], (1 - sum(proposed.values())) * length / (length + 2))
+            copying = (length - 1) / (length + 63)
+            chances.setdefault(following[0], (1 - sum(proposed.values())) * length / (length + 4))
             chances = {token: (1 - copying) * p + copying * (token == following[0]) for token, p in chances.items()}
         for token, chance in chances.items() if len(path) < SHAPE.steps else ():
             heapq.heappush(heap, (value * chance, (*path, token), (length + 1, following[1:])))
