@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from kernels_pallas.gpu_mosaic import (  # noqa: F401 - the kernels take these from here too
     PER_ROW,
+    STRIP,
     TILE,
     TILE_ROWS,
     WARP,
@@ -26,6 +27,7 @@ from kernels_pallas.gpu_mosaic import (  # noqa: F401 - the kernels take these f
     ptx,
     scatter_rows,
     shared_address,
+    strip_values,
     thread_index,
     tile_of_pairs,
     warp_reduce,
@@ -35,10 +37,6 @@ WARPGROUP = 128
 _WARPS = WARPGROUP // WARP
 SPAN = 64  # 16-bit values in the 128 bytes that a swizzle covers
 
-# A vector held by one warp, two adjacent values a lane. Each of the four warps may hold a different one.
-STRIP = plgpu.Layout.TILED(
-    plgpu.Tiling(((2 * WARP,), (2,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
-)
 WGMMA_OPERAND = (plgpu.TilingTransform((8, SPAN)), plgpu.SwizzleTransform(128))  # type: ignore[abstract]
 SWIZZLED = WGMMA_OPERAND[1:]  # but not tiled
 
@@ -146,6 +144,12 @@ def widen(rows: Shaped[Array, "64"], width: int) -> Shaped[Array, "64 width"]:
 
 def load_strip(ref: Ref) -> Float[Array, "width"]:
     return plgpu.load(ref, layout=STRIP, optimized=False).astype(jnp.float32)
+
+
+def strip_places(width: int) -> list[Int[Array, ""]]:
+    """Where in a strip each of this lane's `strip_values` lies."""
+    lane = lane_index()
+    return [first + 2 * lane + odd for first in range(0, width, 2 * WARP) for odd in range(2)]
 
 
 class RowExchange:

@@ -32,6 +32,10 @@ _ACCESS: dict[str, Any] = {"write": False} if jax.__version_info__ >= (0, 12, 1)
 _READ_ONLY = plgpu.RefType(**_ACCESS)
 TILE = plgpu.Layout.WGMMA
 PER_ROW = TILE.reduce(1)
+# A vector held by one warp, two adjacent values a lane. Each of the four warps may hold a different one.
+STRIP = plgpu.Layout.TILED(
+    plgpu.Tiling(((2 * WARP,), (2,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
+)
 _COLLECTIVE = re.compile(r"\bbar(rier)?\.|\.aligned")  # instructions that threads must reach together
 
 
@@ -175,14 +179,23 @@ def tile_of_pairs(upper: Sequence[Int[Array, ""]], lower: Sequence[Int[Array, ""
 
 def own_values(tile: Float[Array, "64 width"]) -> list[Float[Array, ""]]:
     """This thread's values of a tile: for every 8 columns, a pair of its upper row and then one of its lower."""
-    results = [plgpu.ShapeDtypeStruct((), tile.dtype, _SCALAR)] * (tile.shape[1] // 2)
+    return _scalars(tile, TILE, count=tile.shape[1] // 2)
 
-    @plgpu.inline_mgpu(arg_types=(TILE,), return_type=results)
+
+def strip_values(strip: Float[Array, "width"]) -> list[Float[Array, ""]]:
+    """This lane's values of a strip: a pair of every 64."""
+    return _scalars(strip, STRIP, count=len(strip) // WARP)
+
+
+def _scalars(array: Float[Array, "*shape"], layout: Any, *, count: int) -> list[Float[Array, ""]]:
+    results = [plgpu.ShapeDtypeStruct((), array.dtype, _SCALAR)] * count
+
+    @plgpu.inline_mgpu(arg_types=(layout,), return_type=results)
     def take(_: Any, values: mgpu.FragmentedArray) -> list[mgpu.FragmentedArray]:
         scalars = (vector.extract(pair, [], [i]) for pair in values.registers.flat for i in range(2))
         return [mgpu.FragmentedArray.splat(scalar, ()) for scalar in scalars]
 
-    return take(tile)
+    return take(array)
 
 
 def thread_index() -> Int[Array, ""]:

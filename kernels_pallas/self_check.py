@@ -12,7 +12,7 @@ import numpy as np
 from kernels_pallas.accept import choose, cutoffs, top_k, walk
 from kernels_pallas.backend import Backend
 from kernels_pallas.delta_rule import Places, Tokens, through_tiles
-from kernels_pallas.experts import Rule, route, through_experts
+from kernels_pallas.experts import Rule, mix_experts, project_and_route, route, through_experts
 from kernels_pallas.linear import linear, split_heads
 from kernels_pallas.quantised import pack
 from kernels_pallas.tree_attention import cache_shape, tree_attention
@@ -65,7 +65,12 @@ def probes() -> dict[str, Probe]:
         tokens = Tokens._make([q, k, v, beta, -0.1 * decay])
         return Probe(through_tiles, (tokens, normal(2, 2, 64, 64, dtype=np.float32), places))
 
-    router = functools.partial(route, bias=None, rule=Rule(per_token=4, scoring="softmax", normalise=True))
+    def one_token(x: Any, router: Any, weights: Any, *, backend: Backend) -> Any:
+        choices, shares = project_and_route(x, router, rule=rule, backend=backend)
+        return mix_experts(x, choices, shares, weights=weights, biases=None, activate=jnp.multiply, backend=backend)
+
+    rule = Rule(per_token=4, scoring="softmax", normalise=True)
+    router = functools.partial(route, bias=None, rule=rule)
     x = normal(3, 1024)
     tree = tuple(np.array([row], np.int32) for row in ([7, 9, 5, 1], [0, 8, 7, 5], [0, 0, 0, 2], 4))
     choices = rng.random((20, 4)).argsort(1)[:, :2].astype(np.int32)
@@ -85,6 +90,9 @@ def probes() -> dict[str, Probe]:
         "attention in prefill": attention(jnp.bfloat16, queries=64, heads=72),
         "experts in prefill": Probe(
             experts, (normal(100, 256), choices.repeat(5, 0), (normal(4, 256, 128), normal(4, 64, 256)))
+        ),
+        "experts for one token": Probe(
+            one_token, (normal(1, 512), normal(512, 128) / 16, (normal(128, 512, 128), normal(128, 64, 512)))
         ),
     }
 

@@ -1,6 +1,7 @@
 """The public entry of the grouped products: the choice between a kernel and XLA."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -87,19 +88,27 @@ def mix_experts(
     differentiable: bool = False,
     gain: Float[Array, "hidden"] | None = None,
     eps: float = 1e-6,
+    residual: Float[Array, "T hidden"] | None = None,
     ahead: Matrix | None = None,
     groups: int = 1,
 ) -> Float[Array, "T hidden"]:
-    """The sum of each token's rows from `through_experts`, times their shares.
+    """The sum of each token's rows from `through_experts`, times their shares, plus any `residual` of x's dtype.
 
     A TPU makes no row for another device's choice. `groups` of devices share out the experts, which tells it how many
     of the choices to expect, and changes no result.
     """
-    if backend in TPU_BACKENDS and not differentiable and kernel_for(backend, weights, x.dtype).backend == backend:
-        options = {"weights": weights, "biases": biases, "activate": activate, "groups": groups}
-        mix = implementation("experts", backend).mix_experts
-        return mix(normalise(x, gain, eps), choices, shares, **options, interpret=backend == "tpu_interpret")
-    rows = through_experts(
-        x, choices, weights, biases, activate, backend, differentiable, gain=gain, eps=eps, ahead=ahead
-    )
-    return (rows * shares[..., None]).sum(1).astype(x.dtype)
+    chosen, _ = kernel_for("reference" if differentiable else backend, weights, x.dtype)
+    experts: dict[str, Any] = {"weights": weights, "biases": biases, "activate": activate}
+    if chosen == "gpu" and groups == 1 and not isinstance(weights[0], Quantised):
+        gpu = implementation("experts", "gpu")
+        if gpu.can_mix(choices, len(weights[0])):
+            return gpu.mix_experts(x, choices, shares, **experts, gain=gain, eps=eps, residual=residual, ahead=ahead)
+    if chosen in TPU_BACKENDS:
+        mix = implementation("experts", chosen).mix_experts
+        y = mix(normalise(x, gain, eps), choices, shares, **experts, groups=groups, interpret=chosen == "tpu_interpret")
+    else:
+        rows = through_experts(
+            x, choices, weights, biases, activate, backend, differentiable, gain=gain, eps=eps, ahead=ahead
+        )
+        y = (rows * shares[..., None]).sum(1).astype(x.dtype)
+    return y if residual is None else residual + y

@@ -18,17 +18,16 @@ from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas import gpu_prefetch
 from kernels_pallas.experts import gpu_sorted
 from kernels_pallas.experts.gpu_columns import Columns
-from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, WARP, Ref
+from kernels_pallas.experts.gpu_stream import Operands, Stream
+from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, WARP, Ref, RowExchange, load_strip
 from kernels_pallas.linear.reference import normalise
 from kernels_pallas.quantised import Matrix
 
 # To prefetch: of the chosen experts' second weights by the first product, and of the next weight by the second.
 _DOWN_BYTES = 6 << 20
 _AHEAD_BYTES = 3 << 20
-_PADDING = 8  # after each row of x in shared memory, which puts successive rows in different banks
-# Many small blocks, to draw all of the bandwidth.
-_COLUMNS = 128  # of the weight in one block, at most
-_STAGES = 4  # steps in shared memory or on their way there
+_COLUMNS = 128  # of the weight in one block, at most. It takes many small blocks to draw all of the bandwidth
+_LARGEST_CLUSTER = 8
 
 
 def suits(down: Float[Array, "E inner hidden"]) -> bool:
@@ -78,67 +77,28 @@ def _product(
 
     The first is given the second's weight as `ahead`, with a piece for each expert.
     """
-    x_tiles, tokens, inputs = x.shape
+    tokens = x.shape[1]
     experts = len(weight)
     tiles = min(choices.size, experts)
     outputs = tiles * tokens if activate else choices.size
     columns = Columns.of(weight, panels=panels, most=_COLUMNS, rows=outputs)
-    x_stride = 1 if x_tiles > 1 else 0  # a single tile of x serves every expert
-    steps = inputs // SPAN
-    biases = [] if bias is None else [bias]
-    padded_rows = min(tokens // 8 * 8 + 8, TILE_ROWS)  # the unused rows of a wgmma repeat the last, which is zeros
-    gain = None if gain is None else gain.astype(x.dtype)
-    operands = x.reshape(x_tiles, tokens, steps, SPAN), weight.reshape(-1, weight.shape[2]), gain
-    arrays, structure = jax.tree.flatten((operands, choices.reshape(-1), biases, ahead))
+    operands = Operands.of(x, weight, gain)
+    arrays, structure = jax.tree.flatten((operands, choices.reshape(-1), [] if bias is None else [bias], ahead))
 
     def kernel(*args: Ref) -> None:
-        (x, weight, gain), choices, bias, ahead = jax.tree.unflatten(structure, args[: len(arrays)])
-        out, x_ring, weight_ring, gain_ring, arrived = args[len(arrays) :]
+        refs, choices, bias, ahead = jax.tree.unflatten(structure, args[: len(arrays)])
+        out, ring, arrived = args[len(arrays) :]
         tile = lax.axis_index("tile")
         split = lax.axis_index("split")
         owner, is_used = _owner(choices, tile, experts)
-
-        def fetch(step: Array) -> None:
-            stage = lax.rem(step, _STAGES)
-            columns.fetch(weight, weight_ring.at[stage], arrived.at[stage], owner=owner, split=split, step=step)
-            # TMA fills what lies outside x with zeros. The start is traced only to get past Pallas's bounds check.
-            rows, depth = (pl.ds(0 * step, size) for size in x_ring.shape[1:])
-            plgpu.copy_gmem_to_smem(x.at[tile * x_stride, rows, step, depth], x_ring.at[stage], arrived.at[stage])
-            if gain is not None:
-                plgpu.copy_gmem_to_smem(gain.at[pl.ds(step * SPAN, SPAN)], gain_ring.at[stage], arrived.at[stage])
-
-        def multiply(*sums: Ref) -> list[Array]:
-            offsets = jnp.minimum(lanes.row_numbers(), padded_rows - 1) * x_ring.shape[2]
-
-            def add(step: Array, squares: Array) -> Array:
-                stage = lax.rem(step, _STAGES)
-                plgpu.barrier_wait(arrived.at[stage])
-                left = rows = lanes.gather_rows(x_ring.at[stage], offsets, SPAN)
-                if gain is not None:
-                    left *= lanes.gather_rows(gain_ring.at[stage], lanes.per_row(0, jnp.int32), SPAN)
-                for panel, into in enumerate(sums):
-                    plgpu.wgmma(into, left, weight_ring.at[stage, panel])
-                if gain is not None:
-                    squares += jnp.square(rows.astype(jnp.float32)).sum(1)
-                plgpu.wgmma_wait(0)
-
-                @pl.when(step + _STAGES < steps)
-                def _refill() -> None:
-                    lanes.sync_block()  # every warp has finished with the buffers
-                    fetch(step + _STAGES)
-
-                return squares
-
-            squares = lax.fori_loop(0, steps, add, lanes.per_row(0, jnp.float32))
-            factors = 1 if gain is None else lanes.widen(lax.rsqrt(squares * (1 / inputs) + eps), columns.width)
-            return [into[...] * factors for into in sums]
+        stream = Stream(refs, ring, arrived, columns=columns, owner=owner)
 
         @pl.when(is_used)
         def _used() -> None:
-            pl.loop(0, min(_STAGES, steps))(fetch)
+            stream.start()
             row = lanes.row_numbers()
             place = tile * tokens + row if activate else _places(choices, owner, tokens)
-            ys = pl.run_scoped(multiply, *columns.accumulators())
+            ys = stream.multiply(eps)
             if ahead is not None and activate:
                 gpu_prefetch.start_piece(ahead, owner, splits=columns.splits)
             elif ahead is not None:
@@ -149,17 +109,37 @@ def _product(
     return lanes.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((outputs, columns.total), x.dtype),
-        scratch_types=[
-            plgpu.SMEM((_STAGES, padded_rows, SPAN + _PADDING), x.dtype),
-            columns.ring(_STAGES, x.dtype),
-            plgpu.SMEM((_STAGES, SPAN), x.dtype),
-            plgpu.Barrier(num_arrivals=panels + 1 + (gain is not None), num_barriers=_STAGES),
-        ],
+        scratch_types=operands.scratch(columns),
         grid=(tiles, columns.splits),
         grid_names=("tile", "split"),
         approx_math=True,
         kernel_name="experts_up" if activate else "experts_down",
     )(*arrays)
+
+
+def _first_product(
+    x: Float[Array, "T hidden"],
+    choices: Int[Array, "T K"],
+    weights: Sequence[Float[Array, "E inputs outputs"]],
+    *,
+    bias: Float[Array, "E outputs"] | None,
+    activate: Callable[..., Array],
+    gain: Float[Array, "hidden"] | None,
+    eps: float,
+) -> Float[Array, "tiles T inner"]:
+    up, down = weights
+    experts, inner, _ = down.shape
+    if x.dtype == jnp.float16:  # which could overflow, as the kernel applies the gain first
+        x = normalise(x, gain, eps)
+        gain = None
+    ahead = None
+    if len(x) == 1:  # with more, the blocks run in waves, and most would ask too early
+        ahead = gpu_prefetch.Pieces(down, count=experts, total=_DOWN_BYTES * experts // choices.size)
+    panels = up.shape[2] // inner
+    rows = _product(
+        x[None], up, gain=gain, eps=eps, bias=bias, choices=choices, activate=activate, ahead=ahead, panels=panels
+    )
+    return rows.reshape(-1, len(x), inner)
 
 
 def through_experts(
@@ -173,22 +153,83 @@ def through_experts(
     eps: float,
     ahead: Matrix | None,
 ) -> Float[Array, "T K hidden"]:
-    up, down = weights
-    up_bias, down_bias = biases or (None, None)
-    experts, inner, _ = down.shape
-    if len(x) > TILE_ROWS or x.dtype == jnp.float16:  # which could overflow, as the kernel applies the gain first
-        x = normalise(x, gain, eps)
-        gain = None
+    _, down = weights
     if len(x) > TILE_ROWS:
-        out = gpu_sorted.through_experts(x, choices, weights, biases, activate)
+        out = gpu_sorted.through_experts(normalise(x, gain, eps), choices, weights, biases, activate)
     else:
-        own = following = None
-        if len(x) == 1:  # with more, the blocks run in waves, and most would ask too early
-            own = gpu_prefetch.Pieces(down, count=experts, total=_DOWN_BYTES * experts // choices.size)
-            following = gpu_prefetch.first_read(ahead, _AHEAD_BYTES)
-        product = functools.partial(_product, choices=choices)
-        panels = up.shape[2] // inner
-        rows = product(x[None], up, gain=gain, eps=eps, bias=up_bias, activate=activate, ahead=own, panels=panels)
-        out = product(rows.reshape(-1, len(x), inner), down, bias=down_bias, activate=None, ahead=following)
-    is_local = (choices >= 0) & (choices < experts)
+        up_bias, down_bias = biases or (None, None)
+        rows = _first_product(x, choices, weights, bias=up_bias, activate=activate, gain=gain, eps=eps)
+        following = gpu_prefetch.first_read(ahead, _AHEAD_BYTES) if len(x) == 1 else None
+        out = _product(rows, down, bias=down_bias, choices=choices, activate=None, ahead=following)
+    is_local = (choices >= 0) & (choices < len(down))
     return jnp.where(is_local[..., None], out.reshape(*choices.shape, -1), 0)
+
+
+def can_mix(choices: Int[Array, "T K"], experts: int) -> bool:
+    tokens, per_token = choices.shape
+    return tokens == 1 and per_token <= _LARGEST_CLUSTER and per_token < experts
+
+
+def mix_experts(
+    x: Float[Array, "1 hidden"],
+    choices: Int[Array, "1 K"],
+    shares: Float[Array, "1 K"],
+    *,
+    weights: Sequence[Float[Array, "E inputs outputs"]],
+    biases: Sequence[Float[Array, "E outputs"]] | None,
+    activate: Callable[..., Array],
+    gain: Float[Array, "hidden"] | None,
+    eps: float,
+    residual: Float[Array, "1 hidden"] | None,
+    ahead: Matrix | None,
+) -> Float[Array, "1 hidden"]:
+    """For one token, the second product also adds up the choices: a cluster has a block for each."""
+    _, down = weights
+    up_bias, down_bias = biases or (None, None)
+    rows = _first_product(x, choices, weights, bias=up_bias, activate=activate, gain=gain, eps=eps)
+    tiles = choices.size
+    columns = Columns.of(down, panels=1, most=_COLUMNS, rows=1)
+    operands = Operands.of(rows, down)
+    following = gpu_prefetch.first_read(ahead, _AHEAD_BYTES)
+    bias = [] if down_bias is None else [down_bias]
+    arrays, structure = jax.tree.flatten((operands, choices, shares.astype(jnp.float32), bias, residual, following))
+
+    def rounded(y: Array) -> Array:
+        """As it is stored for more tokens, so that a token's result does not depend on their number."""
+        return y.astype(x.dtype).astype(jnp.float32)
+
+    def kernel(*args: Ref) -> None:
+        refs, choices, shares, bias, residual, following = jax.tree.unflatten(structure, args[: len(arrays)])
+        out, ring, arrived, inbox = args[len(arrays) :]
+        tile = lax.axis_index("tile")
+        split = lax.axis_index("split")
+        chosen = choices[0, tile]
+        owner = jnp.clip(chosen, 0, len(down) - 1)  # every block must reach the exchange
+        stream = Stream(refs, ring, arrived, columns=columns, owner=owner)
+        stream.start()
+        place = pl.ds(pl.multiple_of(split * columns.width, columns.width), columns.width)
+        added = 0 if residual is None else load_strip(residual.at[0, place])
+        share = lanes.per_row(shares[0, tile], jnp.float32)
+        (y,) = columns.biased(stream.multiply(), bias=bias, owner=owner, split=split)
+        if following is not None:
+            gpu_prefetch.start(following, tiles=tiles, splits=columns.splits)
+        exchange = RowExchange(inbox, tile)
+        exchange.send([jnp.where(chosen == owner, rounded(y), 0)], share, rows=1)
+
+        @pl.when(exchange.owned_row(0) == 0)
+        def _add_up() -> None:
+            weighted = [strip * share for strip, share in zip(*exchange.parts(0), strict=True)]
+            out[0, place] = (rounded(functools.reduce(jnp.add, weighted)) + added).astype(x.dtype)
+
+    inbox = plgpu.SMEM(RowExchange.inbox_shape(1, columns.width, tiles), jnp.float32)
+    return lanes.kernel(
+        kernel,
+        out_type=jax.ShapeDtypeStruct(x.shape, x.dtype),
+        scratch_types=[*operands.scratch(columns), inbox],
+        grid=(columns.splits,),
+        grid_names=("split",),
+        cluster=(tiles,),
+        cluster_names=("tile",),
+        approx_math=True,
+        kernel_name="experts_mix",
+    )(*arrays)

@@ -53,6 +53,14 @@ class Columns:
         for panel, start in enumerate(self._starts(split)):
             plgpu.copy_gmem_to_smem(weight.at[pl.ds(depth, SPAN), pl.ds(start, self.width)], stage.at[panel], arrived)
 
+    def biased(
+        self, sums: Sequence[Float[Array, "64 width"]], *, bias: Sequence[Ref], owner: Array, split: Array
+    ) -> Sequence[Float[Array, "64 width"]]:
+        if not bias:
+            return sums
+        offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in self._starts(split)]
+        return [y + lanes.gather_rows(bias[0], at, self.width) for y, at in zip(sums, offsets, strict=True)]
+
     def store(
         self,
         out: Ref,
@@ -66,9 +74,6 @@ class Columns:
         live: Bool[Array, "64"],
     ) -> None:
         """Adds the bias, if there is one, and stores each live row in the row of `out` that `place` names."""
-        starts = self._starts(split)
-        if bias:
-            offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in starts]
-            sums = [y + lanes.gather_rows(bias[0], at, self.width) for y, at in zip(sums, offsets, strict=True)]
+        sums = self.biased(sums, bias=bias, owner=owner, split=split)
         y = activate(*sums) if activate else sums[0]
-        lanes.scatter_rows(out, place * self.total + starts[0], y.astype(out.dtype), live=live)
+        lanes.scatter_rows(out, place * self.total + self._starts(split)[0], y.astype(out.dtype), live=live)

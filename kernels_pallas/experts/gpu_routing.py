@@ -1,6 +1,8 @@
-"""Chooses experts in one launch, in Mosaic GPU. A warp has a token, and each of its lanes every 32nd expert."""
+"""Chooses experts in one launch, in Mosaic GPU. A warp has a token, and each of its lanes some of the experts."""
 
 import functools
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +12,15 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.experts.routing import Rule
-from kernels_pallas.gpu_lanes import WARP, WARPGROUP, Ref
+from kernels_pallas.gpu_lanes import SPAN, WARP, WARPGROUP, Ref
+from kernels_pallas.linear import gpu as products
+from kernels_pallas.quantised import Matrix, Quantised
 
 _WARPS = WARPGROUP // WARP
 _LAST = -(2**31)  # the key of an expert that is taken, or does not exist
+# One cluster of eight blocks multiplies by the whole router. A larger one is read sooner by several.
+_ROUTER_BYTES = 1 << 20
+_ROUTER_BLOCKS = 8
 
 
 def _flip(bits: Int[Array, ""]) -> Int[Array, ""]:
@@ -51,6 +58,40 @@ def _ranks(keys: list[Int[Array, ""]], experts: list[Int[Array, ""]], count: int
     return lax.fori_loop(0, count, take_best, (keys, [jnp.int32(-1)] * len(keys)))[1]
 
 
+def _choose(
+    logits: list[Float[Array, ""]],
+    experts: list[Int[Array, ""]],
+    *,
+    biases: list[Float[Array, ""]] | None,
+    count: int,
+    rule: Rule,
+    choices: Ref,
+    shares: Ref,
+) -> None:
+    """Stores one token's results. The lists have this lane's experts, of which those from `count` on do not exist."""
+    logits = [jnp.where(expert < count, logit, -jnp.inf) for expert, logit in zip(experts, logits, strict=True)]
+    scores = _softmax(logits) if rule.scoring == "softmax" else [1 / (1 + jnp.exp(-logit)) for logit in logits]
+    merits = scores if biases is None else list(map(jnp.add, scores, biases))
+    keys = [
+        jnp.where(expert < count, _key(jnp.where(merit == merit, merit, 0)), _LAST)  # not NaN
+        for expert, merit in zip(experts, merits, strict=True)
+    ]
+    ranks = _ranks(keys, experts, rule.per_token)
+    chosen = [jnp.where(rank >= 0, score, 0) for rank, score in zip(ranks, scores, strict=True)]
+    total = _warp_sum(chosen) + 1e-20 if rule.normalise else 1
+
+    def store(expert: Array, rank: Array, score: Array) -> None:
+        choices[rank] = expert
+        shares[rank] = rule.scale * score / total
+
+    for expert, rank, score in zip(experts, ranks, scores, strict=True):
+        pl.when(rank >= 0)(functools.partial(store, expert, rank, score))
+
+
+def _results(tokens: int, rule: Rule) -> tuple[jax.ShapeDtypeStruct, ...]:
+    return tuple(jax.ShapeDtypeStruct((tokens, rule.per_token), dtype) for dtype in (jnp.int32, jnp.float32))
+
+
 def route(
     logits: Float[Array, "T E"], bias: Float[Array, "E"] | None, rule: Rule
 ) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
@@ -62,31 +103,61 @@ def route(
         token = jnp.minimum(lax.axis_index("block") * _WARPS + warp, tokens - 1)  # spare warps repeat the last
         experts = [first + lane for first in range(0, count, WARP)]
         within = [jnp.minimum(expert, count - 1) for expert in experts]
-        own = [
-            jnp.where(expert < count, logits[token, at], -jnp.inf) for expert, at in zip(experts, within, strict=True)
-        ]
-        scores = _softmax(own) if rule.scoring == "softmax" else [1 / (1 + jnp.exp(-logit)) for logit in own]
-
-        keys = []
-        for expert, at, score in zip(experts, within, scores, strict=True):
-            merit = score + bias[0][at] if bias else score
-            keys.append(jnp.where(expert < count, _key(jnp.where(merit == merit, merit, 0)), _LAST))  # not NaN
-        ranks = _ranks(keys, experts, rule.per_token)
-        chosen = [jnp.where(rank >= 0, score, 0) for rank, score in zip(ranks, scores, strict=True)]
-        total = _warp_sum(chosen) + 1e-20 if rule.normalise else 1
-
-        def store(expert: Array, rank: Array, score: Array) -> None:
-            choices[token, rank] = expert
-            shares[token, rank] = rule.scale * score / total
-
-        for expert, rank, score in zip(experts, ranks, scores, strict=True):
-            pl.when(rank >= 0)(functools.partial(store, expert, rank, score))
+        own = [logits[token, at] for at in within]
+        biases = [bias[0][at] for at in within] if bias else None
+        _choose(own, experts, biases=biases, count=count, rule=rule, choices=choices.at[token], shares=shares.at[token])
 
     return lanes.kernel(
         kernel,
-        out_type=tuple(jax.ShapeDtypeStruct((tokens, rule.per_token), dtype) for dtype in (jnp.int32, jnp.float32)),
+        out_type=_results(tokens, rule),
         grid=(pl.cdiv(tokens, _WARPS),),
         grid_names=("block",),
         approx_math=False,
         kernel_name="experts_route",
     )(logits, *([] if bias is None else [bias]))
+
+
+def can_project(x: Float[Array, "T hidden"], weight: Matrix) -> bool:
+    if isinstance(weight, Quantised) or not products.suits(x, weight):
+        return False
+    hidden, count = weight.shape
+    return count <= 256 and hidden % (_ROUTER_BLOCKS * SPAN) == 0 and 2 * weight.size <= _ROUTER_BYTES
+
+
+def project_and_route(
+    x: Float[Array, "T hidden"],
+    weight: Float[Array, "hidden E"],
+    *,
+    rule: Rule,
+    selection_bias: Float[Array, "E"] | None,
+    gain: Float[Array, "hidden"] | None,
+    eps: float,
+    bias: Float[Array, "E"] | None,
+) -> tuple[Array, ...]:
+    """The warp that finishes a row of the product has all of its logits, and goes on to choose."""
+    count = weight.shape[1]
+
+    def epilogue(
+        row: Array, _: pl.Slice, selection_bias: Any, choices: Ref, shares: Ref
+    ) -> Callable[[list[Array]], None]:
+        experts = lanes.strip_places(count)
+        biases = None if selection_bias is None else [selection_bias[expert] for expert in experts]
+
+        def finish(strips: list[Array]) -> None:
+            own = lanes.strip_values(strips[0])
+            _choose(own, experts, biases=biases, count=count, rule=rule, choices=choices.at[row], shares=shares.at[row])
+
+        return finish
+
+    return products.product(
+        products.Operands(x, weight, gain, bias),
+        name="router",
+        eps=eps,
+        panels=1,
+        ahead=None,
+        widths=(count,),
+        epilogue=epilogue,
+        extras=selection_bias,
+        out_type=_results(len(x), rule),
+        low_rank=None,
+    )

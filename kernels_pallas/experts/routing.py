@@ -8,6 +8,8 @@ from jaxtyping import Array, Float, Int
 
 from kernels_pallas.accept import largest
 from kernels_pallas.backend import TPU_BACKENDS, Backend, implementation
+from kernels_pallas.linear import LowRank, linear
+from kernels_pallas.quantised import Matrix
 
 
 class Rule(NamedTuple):
@@ -45,6 +47,29 @@ def route(
         shares = jnp.take_along_axis(scores, choices, 1, mode="clip")
     total = shares.sum(1, keepdims=True) + 1e-20 if rule.normalise else 1
     return choices, rule.scale * shares / total
+
+
+def project_and_route(
+    x: Float[Array, "T hidden"],
+    weight: Matrix,
+    *,
+    rule: Rule,
+    selection_bias: Float[Array, "E"] | None = None,
+    gain: Float[Array, "hidden"] | None = None,
+    eps: float = 1e-6,
+    bias: Float[Array, "E"] | None = None,
+    low_rank: LowRank | None = None,
+    backend: Backend = "reference",
+) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
+    """`route` of the logits from `linear`. On "gpu" that is one launch, for a small router and up to 64 rows."""
+    if routes_on_kernel(backend, rule) and low_rank is None:
+        gpu = implementation("experts", "gpu_routing")
+        if gpu.can_project(x, weight):
+            return gpu.project_and_route(
+                x, weight, rule=rule, selection_bias=selection_bias, gain=gain, eps=eps, bias=bias
+            )
+    logits = linear(x, weight, gain=gain, eps=eps, bias=bias, low_rank=low_rank, dtype=jnp.float32, backend=backend)
+    return route(logits, selection_bias, rule, backend)
 
 
 def _within_best_groups(merits: Float[Array, "T E"], rule: Rule, backend: Backend) -> Float[Array, "T E"]:

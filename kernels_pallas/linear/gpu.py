@@ -80,7 +80,7 @@ def suits(x: Float[Array, "T inputs"], weight: Matrix) -> bool:
     return x.dtype == jnp.bfloat16 and 0 < len(x) <= TILE_ROWS and inputs % SPAN == 0 and columns % 128 == 0
 
 
-class _Operands(NamedTuple):
+class Operands(NamedTuple):
     x: Any
     weight: Any
     gain: Any  # or None
@@ -90,7 +90,7 @@ class _Operands(NamedTuple):
 class _Stream:
     """One block's share of the operands, and the ring of buffers it passes through."""
 
-    def __init__(self, refs: _Operands, ring: _Operands, arrived: Ref, columns: list[Array], tuning: Tuning):
+    def __init__(self, refs: Operands, ring: Operands, arrived: Ref, columns: list[Array], tuning: Tuning):
         self.refs = refs
         self.ring = ring
         self.arrived = arrived
@@ -144,8 +144,8 @@ class _Stream:
         return pl.run_scoped(run, *(plgpu.ACC((TILE_ROWS, self.width), jnp.float32) for _ in self.columns))
 
 
-def _product(
-    operands: _Operands,
+def product(
+    operands: Operands,
     *,
     name: str,
     eps: float,
@@ -191,7 +191,7 @@ def _product(
     copies = panels + 1  # that fill a stage: the weight's panels, x, and any gain
     if gain is not None:
         copies += 1
-    operands = _Operands(x.reshape(rows, -1, depth), weight, None if gain is None else gain.astype(x.dtype), bias)
+    operands = Operands(x.reshape(rows, -1, depth), weight, None if gain is None else gain.astype(x.dtype), bias)
     arrays, structure = jax.tree.flatten((operands, extras, ahead))
 
     def kernel(*args: Ref) -> None:
@@ -199,7 +199,7 @@ def _product(
         *outputs, x_ring, weight_ring, gain_ring, arrived, inbox = args[len(arrays) :]
         starts = [lax.axis_index("tile") * width + panel * columns // panels for panel in range(panels)]
         starts = [pl.multiple_of(start, width) for start in starts]
-        stream = _Stream(refs, _Operands(x_ring, weight_ring, gain_ring, None), arrived, starts, tuning)
+        stream = _Stream(refs, Operands(x_ring, weight_ring, gain_ring, None), arrived, starts, tuning)
         exchange = RowExchange(inbox, lax.axis_index("split"))
         pl.loop(0, min(stages, stream.steps))(stream.fetch)
         owned = exchange.owned_rows()
@@ -262,8 +262,8 @@ def linear(
         return finish
 
     panels = 2 if gate else 1
-    (y,) = _product(
-        _Operands(x, weight, gain, bias),
+    (y,) = product(
+        Operands(x, weight, gain, bias),
         name="gated_linear" if gate else "linear",
         eps=eps,
         panels=panels,
@@ -320,8 +320,8 @@ def project_qkv(
         return finish
 
     out_type = tuple(jax.ShapeDtypeStruct((len(x), count, HEAD_DIM), x.dtype) for count in counts)
-    return _product(
-        _Operands(x, weight, gain, bias),
+    return product(
+        Operands(x, weight, gain, bias),
         name="project_qkv",
         eps=eps,
         panels=1,

@@ -12,7 +12,7 @@ from jax import lax
 from jax.sharding import PartitionSpec
 from jaxtyping import Array, Float, Int
 
-from kernels_pallas.experts import Rule, mix_experts, route
+from kernels_pallas.experts import Rule, mix_experts, project_and_route, route
 from kernels_pallas.linear import ACTIVATIONS
 from kernels_pallas.mesh import DP, TP, on_shards
 from kernels_pallas.quantised import Matrix
@@ -85,6 +85,10 @@ def _share_of(pieces: int, bias: Float[Array, "E hidden"]) -> Float[Array, "E hi
     return bias / pieces
 
 
+def plus(residual: Float[Array, "T hidden"] | None, y: Float[Array, "T hidden"]) -> Float[Array, "T hidden"]:
+    return y if residual is None else residual + y
+
+
 class RoutedExperts(nnx.Module):
     """The experts' weights. The devices form `groups`, which share out the experts, and within one split each MLP.
 
@@ -143,17 +147,18 @@ class RoutedExperts(nnx.Module):
         shares: Float[Array, "T K"],
         *,
         norm: RMSNorm | None = None,
+        residual: Float[Array, "T hidden"] | None = None,
         ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
-        """For `norm(x)`, what is left to sum over a rank's devices.
+        """For `norm(x)`, what is left to sum over a rank's devices, plus any residual.
 
         If the experts span ranks, all must get here together.
         """
         if self.ranks == 1:
-            return self._own_part(x, choices, shares, norm=norm, ahead=ahead)
+            return self._own_part(x, choices, shares, norm=norm, residual=residual, ahead=ahead)
         # No expert has a capacity, so a rank's padding or NaN costs the others nothing but time.
         everyone = lax.all_gather((normed(x, norm), choices, shares), DP, tiled=True)
-        return lax.psum_scatter(self._own_part(*everyone), DP, tiled=True)
+        return plus(residual, lax.psum_scatter(self._own_part(*everyone), DP, tiled=True))
 
     def _own_part(
         self,
@@ -162,6 +167,7 @@ class RoutedExperts(nnx.Module):
         shares: Float[Array, "T K"],
         *,
         norm: RMSNorm | None = None,
+        residual: Float[Array, "T hidden"] | None = None,
         ahead: Matrix | None = None,
     ) -> Float[Array, "T hidden"]:
         if self.groups > 1:
@@ -178,6 +184,7 @@ class RoutedExperts(nnx.Module):
             activate=self._activate,
             backend=self.backend,
             differentiable=self.differentiable,
+            residual=residual,
             ahead=ahead,
             groups=self.groups,
             **of_norm,
@@ -214,8 +221,9 @@ class MoE(FeedForward):
     ) -> tuple[Int[Array, "T K"], Float[Array, "T K"]]:
         """Each token's experts, and their shares of its result."""
         bias = None if self.selection_bias is None else self.selection_bias[...]
-        backend = "reference" if self.routed.differentiable else self.routed.backend
-        return route(self.router.local(x, norm, dtype=jnp.float32), bias, self.config.rule, backend)
+        if self.routed.differentiable:
+            return route(self.router.local(x, norm, dtype=jnp.float32), bias, self.config.rule, "reference")
+        return self.router.local(x, norm, op=project_and_route, selection_bias=bias, rule=self.config.rule)
 
     @property
     def ahead(self) -> Matrix | None:
@@ -235,27 +243,32 @@ class MoE(FeedForward):
         shards = self.routed.shards
 
         def local(own: MoE, x: Array, norm: RMSNorm, residual: Array | None, ahead: Matrix | None) -> Array:
+            if shards == 1:
+                return own._own_part(x, norm, residual=residual, ahead=ahead)
             if sequence_parallel:
-                y = own._own_part(lax.all_gather(norm(x), TP, tiled=True), None, ahead)
+                y = own._own_part(lax.all_gather(norm(x), TP, tiled=True), None, residual=None, ahead=ahead)
             else:
-                y = own._own_part(x, norm, ahead)
-            if shards > 1:
-                y = sum_over_shards(y, sequence_parallel)
-            return y if residual is None else residual + y
+                y = own._own_part(x, norm, residual=None, ahead=ahead)
+            return plus(residual, sum_over_shards(y, sequence_parallel))
 
         rows = stream_spec(shards, sequence_parallel)
         specs = (specs_of(self), rows, PartitionSpec(), rows, PartitionSpec())
         return on_shards(local, specs, rows)(self, x, norm, residual, ahead)
 
     def _own_part(
-        self, x: Float[Array, "T hidden"], norm: RMSNorm | None, ahead: Matrix | None
+        self,
+        x: Float[Array, "T hidden"],
+        norm: RMSNorm | None,
+        *,
+        residual: Float[Array, "T hidden"] | None,
+        ahead: Matrix | None,
     ) -> Float[Array, "T hidden"]:
-        """One device's part of the routed and the shared experts' sum, for `norm(x)`."""
+        """One device's part of the routed and the shared experts' sum, for `norm(x)`, plus any residual."""
         if self.shared is None:
-            return self.routed(x, *self.route(x, norm), norm=norm, ahead=ahead)
+            return self.routed(x, *self.route(x, norm), norm=norm, residual=residual, ahead=ahead)
         x = normed(x, norm)
         routed = self.routed(x, *self.route(x))
         inner = self.shared.gate_up.local(x, gated=True, activation=self.shared.activation)
         if self.shared_gate is not None:
             inner *= jax.nn.sigmoid(self.shared_gate.local(x))
-        return self.shared.down.local(inner, residual=routed, ahead=ahead)
+        return plus(residual, self.shared.down.local(inner, residual=routed, ahead=ahead))

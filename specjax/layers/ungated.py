@@ -10,7 +10,7 @@ from jaxtyping import Array, Float
 from kernels_pallas.quantised import Matrix
 from specjax.layers.linear import Linear
 from specjax.layers.mlp import FeedForward, FeedForwardConfig
-from specjax.layers.moe import MoE, MoEConfig, RoutedExperts
+from specjax.layers.moe import MoE, MoEConfig, RoutedExperts, plus
 from specjax.layers.norm import RMSNorm, normed
 from specjax.weights.sharding import Split
 from specjax.weights.source import Weights
@@ -75,7 +75,12 @@ class UngatedMoE(MoE):
         return UngatedExperts(weights, name, self.config, hidden=self.config.latent_size or hidden)
 
     def _own_part(
-        self, x: Float[Array, "T hidden"], norm: RMSNorm | None, ahead: Matrix | None
+        self,
+        x: Float[Array, "T hidden"],
+        norm: RMSNorm | None,
+        *,
+        residual: Float[Array, "T hidden"] | None,
+        ahead: Matrix | None,
     ) -> Float[Array, "T hidden"]:
         x = normed(x, norm)
         if self.narrow is None or self.widen is None:
@@ -83,4 +88,4 @@ class UngatedMoE(MoE):
         else:  # widening is linear, so each device widens its own part of the sum
             routed = self.widen.local(self.routed(self.narrow.local(x), *self.route(x)))
         shared = self.ungated_shared
-        return shared.down.local(squared_relu(shared.up.local(x)), residual=routed, ahead=ahead)
+        return plus(residual, shared.down.local(squared_relu(shared.up.local(x)), residual=routed, ahead=ahead))

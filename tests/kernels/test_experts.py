@@ -1,11 +1,13 @@
 """One suite for every backend of the grouped products, against NumPy in float64."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from kernels_pallas.experts import Rule, route, through_experts, uses_kernel
+from kernels_pallas.experts import Rule, mix_experts, project_and_route, route, through_experts, uses_kernel
 from tests.support.marks import exhaustive, long_to_interpret
 
 
@@ -79,6 +81,64 @@ def test_the_norm_comes_first_and_a_prefetch_changes_nothing(tokens, backend):
     gate, values = np.split(np.einsum("th,tkhi->tki", rows, np.float64(weights[0])[choices]), 2, -1)
     wanted = np.einsum("tki,tkih->tkh", gate / (1 + np.exp(-gate)) * values, np.float64(weights[1])[choices])
     np.testing.assert_allclose(np.float64(run(x, gain, weights)), wanted, atol=0.05)
+
+
+@pytest.mark.parametrize(
+    "chosen, hidden, extras, dtype",
+    [
+        ([7, 0, 3, 9, 11, 2, 5, 1], 256, False, "bfloat16"),
+        exhaustive([4, -1, 12, 6, 8], 192, True, "bfloat16"),
+        exhaustive([3], 128, True, "float16"),
+    ],
+)
+def test_one_tokens_experts_are_mixed(chosen, hidden, extras, dtype, backend):
+    """-1 and 12 are another device's. The extras are biases and a residual."""
+    rng = np.random.default_rng(0)
+    shapes = [(12, hidden, 640), (12, 320, hidden)]
+    weights = [(rng.normal(size=shape) * shape[1] ** -0.5).astype(jnp.dtype(dtype)) for shape in shapes]
+    biases = [(extras * rng.normal(size=shape[::2])).astype(jnp.dtype(dtype)) for shape in shapes]
+    x, residual = rng.normal(size=(2, 1, hidden)).astype(jnp.dtype(dtype))
+    shares = rng.uniform(0.2, 1, (1, len(chosen))).astype(np.float32)
+
+    wanted = extras * np.float64(residual)
+    for expert, share in zip(chosen, shares[0], strict=True):
+        if 0 <= expert < 12:
+            first, second, *added = (np.float64(part[expert]) for part in (*weights, *biases))
+            gate, up = np.split(np.float64(x) @ first + added[0], 2, -1)
+            wanted += share * (gate / (1 + np.exp(-gate)) * up @ second + added[1])
+
+    @jax.jit
+    def run(x, weights, biases, residual):
+        options = {"biases": biases, "residual": residual} if extras else {"biases": None, "ahead": weights[0][0]}
+        return mix_experts(x, jnp.array([chosen]), shares, weights=weights, activate=swiglu, backend=backend, **options)
+
+    got = run(x, weights, biases, residual)
+    assert got.dtype == dtype
+    np.testing.assert_allclose(np.float64(got), wanted, atol=0.06)
+
+
+@pytest.mark.parametrize(
+    "tokens, hidden, experts, scoring",
+    [(1, 2048, 128, "softmax"), exhaustive(50, 512, 256, "sigmoid"), exhaustive(5, 320, 128, "softmax")],
+)
+def test_the_routers_product_comes_first(tokens, hidden, experts, scoring, backend):
+    """Small integers make the logits exact, and many of them equal. Only the sigmoid's have biases."""
+    rng = np.random.default_rng(0)
+    x = rng.choice([-1, 1], (tokens, hidden)).astype(jnp.bfloat16)
+    weight = (rng.integers(-1, 2, (hidden, experts)) / 32).astype(jnp.bfloat16)
+    is_sigmoid = scoring == "sigmoid"
+    bias = (is_sigmoid * rng.integers(-8, 8, experts) / 8).astype(jnp.bfloat16)
+    selection_bias = np.float32(is_sigmoid * rng.normal(size=experts))
+    weights = np.exp(2 * np.float64(x) @ np.float64(weight) + np.float64(bias))
+    scores = weights / (1 + weights if is_sigmoid else weights.sum(1, keepdims=True))
+    best = np.argsort(-(scores + selection_bias), kind="stable")[:, :8]
+    shares = np.take_along_axis(scores, best, 1)
+
+    options = {"bias": bias, "selection_bias": selection_bias} if is_sigmoid else {}
+    run = functools.partial(project_and_route, rule=Rule(8, scoring, normalise=True), eps=0.0, backend=backend)
+    got = jax.jit(run)(x, weight, gain=jnp.full(hidden, 2, jnp.bfloat16), **options)
+    np.testing.assert_array_equal(got[0], best)
+    np.testing.assert_allclose(got[1], shares / shares.sum(1, keepdims=True), rtol=1e-5)
 
 
 @pytest.mark.parametrize("experts, scoring, normalise", [(128, "softmax", True), (40, "sigmoid", False)])

@@ -9,7 +9,7 @@ import pytest
 from kernels_pallas.accept import choose, cutoffs, walk
 from kernels_pallas.backend import JAX_SUITS_GPU
 from kernels_pallas.delta_rule import Places, Tokens, through_tiles
-from kernels_pallas.experts import Rule, route, through_experts
+from kernels_pallas.experts import Rule, mix_experts, project_and_route, route, through_experts
 from kernels_pallas.linear import linear, project_qkv, split_heads
 from kernels_pallas.self_check import NOT_PORTABLE, probes
 from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_attention
@@ -117,6 +117,20 @@ def test_experts_take_the_kernel_for_the_shapes_it_suits(tokens, inner, kernel):
 def test_route(scoring):
     rule = Rule(per_token=8, scoring=scoring, normalise=True)
     assert "experts_route" in lowered(route, array("float32", 5, 72), array("float32", 72), rule=rule)
+
+
+@pytest.mark.parametrize("hidden, launches", [(2048, 3), slow(2880, 4)])
+def test_one_tokens_router_and_experts_leave_nothing_to_xla(hidden, launches):
+    def layer(x, router, weights, biases, *, backend):
+        rule = Rule(per_token=8, scoring="softmax", normalise=True)
+        choices, shares = project_and_route(x, router, rule=rule, backend=backend)
+        options = {"weights": weights, "biases": biases, "activate": jax.numpy.multiply}
+        return mix_experts(x, choices, shares, **options, residual=x, backend=backend)
+
+    weights = array("bfloat16", 128, hidden, 1536), array("bfloat16", 128, 768, hidden)
+    biases = array("bfloat16", 128, 1536), array("bfloat16", 128, hidden)
+    text = lowered(layer, array("bfloat16", 1, hidden), array("bfloat16", hidden, 128), weights, biases)
+    assert text.count("@mosaic_gpu") == launches and "stablehlo.add" not in text
 
 
 def test_delta_rule():

@@ -18,6 +18,7 @@ from specjax.config.settings import Settings
 from specjax.drafters.base import Drafter
 from specjax.layers.batch import ForwardBatch
 from specjax.layers.moe import MoEConfig
+from specjax.layers.norm import RMSNorm
 from specjax.models.decoder import Decoder
 from specjax.models.registry import read_config
 from specjax.prompts import Prompt
@@ -154,6 +155,26 @@ def test_each_family_gives_the_references_logits_on_the_kernels(name):
     errors = abs(results[0] - results[1]).max(1) / results[1].std()
     print(np.sort(errors))
     assert np.quantile(errors, 0.7) < 0.1
+
+
+@pytest.mark.skipif(NATIVE == "reference", reason="needs a GPU or a TPU")
+@pytest.mark.parametrize("shared_width", [0, 128])
+def test_a_token_gets_the_same_experts_alone_and_among_others(shared_width):
+    """On Hopper, one token's take other kernels."""
+    config = MoEConfig(width=128, num_experts=128, experts_per_token=8, normalise=True, shared_width=shared_width)
+    x = jax.random.normal(jax.random.key(0), (5, 512), "bfloat16")
+
+    def through(backend, x):
+        weights = RandomWeights("experts", "bfloat16", backend)
+        layer = config.build(weights, "mlp", hidden=512)
+        norm = RMSNorm(weights, "norm", width=512, eps=1e-6)
+        run = jax.jit(lambda layer, norm: layer(x, norm, residual=x / 8, sequence_parallel=False))
+        return np.float32(run(layer, norm))
+
+    together = through(NATIVE, x)
+    np.testing.assert_allclose(through(NATIVE, x[:1]), together[:1], rtol=2**-6, atol=2**-6)  # two roundings
+    errors = abs(together - through("reference", x)).max(1) / together.std()
+    assert np.median(errors) < 0.1  # rounding can give a token another expert
 
 
 @pytest.mark.slow
