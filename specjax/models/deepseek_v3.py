@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from specjax.errors import ConfigError
 from specjax.layers.mla import MLAConfig
@@ -20,6 +20,7 @@ class DeepSeekMoE(Family):
     defaults = {"norm_topk_prob": True, "n_shared_experts": 1, "num_nextn_predict_layers": 1}
     reads_mlp_bias = False
     only_values = {"moe_layer_freq": 1}
+    scoring: ClassVar[Literal["sigmoid", "softmax"]] = "sigmoid"  # of the router
 
     def model(self) -> ModelConfig:
         model = super().model()
@@ -48,14 +49,14 @@ class DeepSeekMoE(Family):
         return kinds[index] == "sparse"
 
     def routed(self) -> MoEConfig:
-        scoring = self.config.get("scoring_func", "sigmoid")
-        if scoring != "sigmoid" or self.config.get("topk_method", "noaux_tc") != "noaux_tc":
-            raise ConfigError("scoring_func must be sigmoid, and topk_method noaux_tc")
+        scoring = self.config.get("scoring_func", self.scoring)
+        if scoring != self.scoring or self.config.get("topk_method", "noaux_tc") != "noaux_tc":
+            raise ConfigError(f"scoring_func must be {self.scoring}, and topk_method noaux_tc")
         experts = self.experts()
         return replace(
             experts,
             scale=float(self.config.get("routed_scaling_factor", 1)),
-            scoring="sigmoid",
+            scoring=self.scoring,
             selection_bias=True,
             groups=self.positive("n_group", 1),
             groups_kept=self.positive("topk_group", 1),

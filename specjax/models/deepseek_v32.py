@@ -53,7 +53,8 @@ class DeepSeekV32(DeepSeekV3):
             kinds = [_LETTERS.get(kind, kind) for kind in given]
         else:
             period = self.positive("index_topk_freq", 1)
-            offset = self.config.get("index_skip_topk_offset", 2)
+            offset = self.config.get("index_skip_topk_offset")
+            offset = 2 if offset is None else offset
             kinds = ["shared" if max(index - offset + 1, 0) % period else "full" for index in range(layers)]
         if len(kinds) != layers or kinds[0] != "full" or not set(kinds) <= set(_LETTERS.values()):
             raise ConfigError(

@@ -116,7 +116,7 @@ class Gemma4(Family):
     def _heads(self, index: int) -> dict[str, Any]:
         """A layer's `head_dim` and `num_key_value_heads`. transformers saves the full layers' as `per_layer_config`."""
         heads = {key: self.config[key] for key in ("head_dim", "num_key_value_heads")}
-        if "per_layer_config" in self.config:
+        if self.config.get("per_layer_config") is not None:
             own = {int(layer): keys for layer, keys in self.config["per_layer_config"].items()}.get(index, {})
             if not set(own) <= set(heads):
                 raise ConfigError(f"per_layer_config may set only {' and '.join(heads)}")
@@ -135,6 +135,8 @@ class Gemma4(Family):
             SLIDING: {"rope_theta": 1e4},
             FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
         }
+        if self.config.get("rope_scaling") not in (None, {}, self.config.get("rope_parameters")):
+            raise ConfigError("rope_scaling is not supported for this model_type: set rope_parameters for a layer type")
         options = (self.config.get("rope_parameters") or usual)[self.kinds[index]]
         if options.get("partial_rotary_factor", 1) != 1 and rope_type(options) != "proportional":
             raise ConfigError("partial_rotary_factor needs rope_type proportional for this model_type")

@@ -40,7 +40,7 @@ class _GrowingQueries(Family):
         return with_text_config(config)
 
     def rope(self, index: int, head_dim: int) -> Rope:
-        options = rope_parameters(self.config)
+        options = {key: value for key, value in rope_parameters(self.config).items() if value is not None}
         return replace(
             super().rope(index, head_dim),
             query_growth=float(options["llama_4_scaling_beta"]),
@@ -59,6 +59,7 @@ class Mistral4(_GrowingQueries, DeepSeekV3):
     """Small 4: DeepSeek-V3's layers with a softmax router, and no MTP."""
 
     model_types = ("mistral4",)
+    scoring = "softmax"
     defaults = {
         **DeepSeekV3.defaults,
         "first_k_dense_replace": 0,
@@ -74,4 +75,4 @@ class Mistral4(_GrowingQueries, DeepSeekV3):
         return super().rope_options(index) | {"partial_rotary_factor": 1}
 
     def routed(self) -> MoEConfig:
-        return replace(super().routed(), scoring="softmax", selection_bias=False)
+        return replace(super().routed(), selection_bias=False)

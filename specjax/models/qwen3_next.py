@@ -57,6 +57,9 @@ class Qwen3Next(Qwen3Moe):
         return None
 
     def delta_net(self) -> GatedDeltaNetConfig:
+        gate = self.config.get("output_gate_type")
+        if gate not in (None, "silu", "swish"):
+            raise ConfigError(f"output_gate_type {gate!r} is not supported (silu and swish are)")
         if self.activation() != "silu":  # which also follows the convolution
             raise ConfigError(
                 f"hidden_act {self.config['hidden_act']!r} is not supported in recurrent layers (silu is)"
