@@ -18,6 +18,8 @@ _KNOWN_ROLES = ("system", "developer", "user", "assistant", "tool")
 _TURN_KEYS = ("messages", "conversations", "conversation", "turns", "prompt")  # the first that a record has counts
 _ANSWER_KEYS = ("completion", "response")  # beside a `prompt`
 _JSON = (".json", ".jsonl", ".ndjson")
+_TABLES = (".csv", ".tsv")
+_HEADER = re.compile(r'"?\w*"?([,;\t]"?\w*"?)*')  # names of columns. Without them, each line is a prompt
 _PARQUET = ".parquet"
 _ROWS_AT_ONCE = 1024
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # str.splitlines would also split at characters that JSON strings may hold
@@ -102,12 +104,14 @@ def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
     lines = [_Line(f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip()]
     if path.suffix.lower() in _JSON or _starts_like_records(text, lines):
         return _records(path, text, lines)
+    if path.suffix.lower() in _TABLES and lines and _HEADER.fullmatch(lines[0].text):
+        raise ConfigError(f"{path} is a table, which is not read: save it as JSON lines or parquet")
     return ((line.place, {"prompt": line.text}) for line in lines)
 
 
 def _starts_like_records(text: str, lines: list[_Line]) -> bool:
     first = lines[0].text if lines else ""
-    return bool(re.match(r'\s*\[\s*\{\s*"', text) or re.fullmatch(r'\{\s*".*\}', first))
+    return bool(re.match(r'\s*(\[\s*\{|\{\s*\n)\s*"', text) or re.fullmatch(r'\{\s*".*\}', first))
 
 
 def _read_text(path: Path) -> str:
@@ -154,7 +158,9 @@ def key_of_turns(record: Any) -> str | None:
 
 
 def from_record(record: Any, place: str, *, with_tools: bool = True, with_answer: bool = False) -> Prompt | None:
-    """None for an empty conversation of ShareGPT's. Without `with_tools`, a turn is only its role and its text.
+    """None for an empty conversation of ShareGPT's.
+
+    Without `with_tools`, only the turns are read, and each is only its role and its text.
 
     `with_answer` keeps the last turn in which the assistant wrote any text, and all turns before it are the prompt.
     """
@@ -184,6 +190,8 @@ def from_record(record: Any, place: str, *, with_tools: bool = True, with_answer
     if with_tools:
         for message, turn in zip(messages, turns, strict=False):
             message.update(_tool_fields(turn, message["role"], place))
+        if record.get("system") and messages[0]["role"] != "system":
+            messages.insert(0, _message({"role": "system", "content": record["system"]}, place))
         tools = [_tool(tool, place) for tool in _list(record, "tools", place)]
     category = record.get("category")
     category = "" if category is None else str(category).strip()

@@ -53,6 +53,20 @@ def test_every_format_as_people_save_it(name, content, tmp_path):
     assert read(tmp_path, name, content) == WANTED
 
 
+def test_a_records_own_system_prompt_comes_first(tmp_path):
+    records = [{"system": "Be brief", "conversations": RECORDS[1]["conversations"][start:]} for start in (1, 0)]
+    prompts = read(tmp_path, "a.json", json.dumps(records))
+    assert [[turn["content"] for turn in turns] for _, turns in prompts] == [["Be brief", "Hi"], ["S", "Hi"]]
+
+
+def test_a_table_or_an_indented_object_is_not_taken_for_lines(tmp_path):
+    with pytest.raises(ConfigError, match=r"a\.csv is a table"):
+        read(tmp_path, "a.csv", 'id,prompt\n1,"Count, please"')
+    with pytest.raises(ConfigError, match="line 1: not valid JSON"):
+        read(tmp_path, "a", json.dumps({"prompt": "hi"}, indent=2))
+    assert len(read(tmp_path, "b.csv", "Count, please\nAnd again")) == 2
+
+
 def test_plain_text_is_a_prompt_a_line(tmp_path):
     prompts = read(tmp_path, "a.txt", '\ufeff{"a": 1} is what?\r\n\r\n[b]\r\n')
     assert [messages[0]["content"] for _, messages in prompts] == ['{"a": 1} is what?', "[b]"]

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import json
+import numbers
 import re
 import typing
 from collections.abc import Mapping
@@ -159,8 +160,9 @@ def checked(field: dataclasses.Field, value: Any) -> Any:
     kind = field_type(field)
     if isinstance(value, PathLike):
         value = fspath(value)
-    if kind is float and type(value) is int:
-        value = float(value)
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)  # NumPy's too
+    if is_number and (kind is float or (kind is int and isinstance(value, numbers.Integral))):
+        value = kind(value)
     if type(value) is not kind:
         raise ConfigError(f"{field.name} must be {TYPE_NAMES[kind]}, got {value!r}")
     low = field.metadata["low"]

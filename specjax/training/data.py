@@ -50,7 +50,7 @@ def read_data(settings: TrainSettings, target: Target, records: Sequence[Any] | 
     stored = _stored_data(settings)
     if not stored:
         return read(with_tools=True)
-    # Release 0.1.0 left out the prompts' tools and calls. A run that it began goes on with the same ids.
+    # Release 0.1.0 left out tools, calls and a record's `system`. A run that it began goes on with the same ids.
     with contextlib.suppress(ConfigError):  # then that is not how the run read them
         split = read(with_tools=False)
         if split.digest() == stored:
@@ -71,6 +71,7 @@ def _conversations(
     """Each with its place."""
     vocab = target.config.vocab_size
     empty = []
+    with_unused_ids = []
     for place, record in tqdm(records, "Tokenising", unit="prompt", delay=5, leave=False):
         if _is_read_as_ids(record, settings.given_answers):
             conversation = _of_ids(record, place, vocab)
@@ -80,6 +81,8 @@ def _conversations(
                 empty.append(place)
                 continue
             conversation = _of_text(prompt, target.tokenizer, vocab)
+            if record.get("output_ids") is not None:
+                with_unused_ids.append(place)
         if not conversation.is_answered and settings.given_answers:
             raise ConfigError(f"{place}: given_answers is set, but the record has none of {', '.join(_ANSWER_KEYS)}")
         if not conversation.is_answered and not target.writes_answers:
@@ -88,6 +91,12 @@ def _conversations(
             )
         yield place, conversation
     prompts.warn_of_empty(empty, "answered user text" if settings.given_answers else "user text")
+    if with_unused_ids:
+        log.warning(
+            "%d records are read as text, so their output_ids are not used, the first at %s",
+            len(with_unused_ids),
+            with_unused_ids[0],
+        )
 
 
 def _is_read_as_ids(record: Any, given_answers: bool) -> bool:

@@ -63,6 +63,8 @@ def train(
     identity = settings.identity() | {"target": of_target, "first drafter": start_from, "data": data.digest()}
     if with_defaults:
         identity[_FAMILY_DEFAULTS] = True
+    if settings.export_only:
+        del identity["steps"]  # none is taken, so the run keeps its own number
     with claim(output, identity, settings.defaults()) as folder:
         data = _answered(data, settings, of_target)
         gc.collect()  # the engine's weights go before the trainer's come
@@ -83,9 +85,12 @@ def train(
             return run.finish(run.train(board))
 
 
+def _answers_folder(settings: TrainSettings) -> Path:
+    return Path(settings.answers or Path(settings.output, "answers")).expanduser()
+
+
 def _answered(data: Split, settings: TrainSettings, target: str) -> Split:
-    folder = Path(settings.answers or Path(settings.output, "answers")).expanduser()
-    with Answerer(settings, folder, target) as answerer:
+    with Answerer(settings, _answers_folder(settings), target) as answerer:
         held_out = answerer.answer(data.held_out, 0.0)
         return Split(training=answerer.answer(data.training, settings.temperature), held_out=held_out)
 
@@ -131,6 +136,7 @@ class _Run:
         self._export(self.folder.path, state, rounds)
         self.folder.plot()
         if rounds is not None:
+            self._keep_if_best(state, self.folder.latest(), rounds)  # the option may be new since that step
             log.info("Held out: %.2f tokens a pass with a chain of %d", rounds.tokens_a_pass, self.trainer.spec.drafts)
         settings = self.trainer.settings
         own = f"--speculative-drafter {settings.drafter} " if settings.drafter else ""
@@ -143,16 +149,22 @@ class _Run:
         rows, anchors = self.packed.batch(step - 1, settings.batch_size, settings.anchors)
         state, metrics = self.trainer.step(state, rows, anchors)
         if not all(map(math.isfinite, metrics.values())):
-            raise ConfigError(f"the loss or its gradient is not finite at step {step}: try a lower learning_rate")
+            raise ConfigError(
+                f"the loss or its gradient is not finite at step {step}: try a lower learning_rate and a new output "
+                f"folder, with answers set to {_answers_folder(settings)} to keep any that the target wrote"
+            )
         tokens = np.count_nonzero(rows.positions) + np.count_nonzero(rows.positions == 1)
         return state, metrics | {"tokens_per_second": round(tokens / (time.perf_counter() - start), 1)}
 
     def _evaluate(self, state: TrainState, step: int) -> float:
         rounds = replay(self.trainer, state.params, self.held)
+        self._keep_if_best(state, step, rounds)
+        return rounds.tokens_a_pass
+
+    def _keep_if_best(self, state: TrainState, step: int, rounds: Rounds) -> None:
         if self.trainer.settings.keep_best and rounds.tokens_a_pass > self.folder.best_figure():
             self._export(self.folder.best, state, rounds)
             self.folder.mark_best(step, rounds.tokens_a_pass)
-        return rounds.tokens_a_pass
 
     def _export(self, folder: Path, state: TrainState, rounds: Rounds | None) -> None:
         temperatures = None

@@ -105,6 +105,7 @@ class OwnSpec:
         )
         result = drafter.loss(examples)
         grid = (*batch.anchors.shape, self.drafts)
+        result = tuple(result) if isinstance(result, list) else result
         shapes = jax.tree.map(lambda x: list(jnp.shape(x)), result)
         if shapes != (list(grid), list(grid)) or not jnp.issubdtype(result[1].dtype, jnp.integer):
             raise ConfigError(

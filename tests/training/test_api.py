@@ -126,9 +126,9 @@ def test_a_stopped_run_is_exported_resumed_and_given_more_steps(trained, pair, t
         patch.setattr(Trainer, "step", stopping)
         with pytest.raises(KeyboardInterrupt):
             run(out, pair, checkpoint_every=3, eval_every=3)
-        exported = run(out, pair, export_only=True)
+        exported = run(out, pair, export_only=True, steps=np.int64(1000), keep_best=True)
     assert exported.tokens_a_pass == RunFolder(out).metrics()[2]["tokens_a_pass"]
-    assert weights_in(out) != weights_in(trained.folder)
+    assert weights_in(out) == weights_in(out / "best") != weights_in(trained.folder)
 
     run(out, pair)
     assert weights_in(out) == weights_in(trained.folder)

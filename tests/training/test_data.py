@@ -71,10 +71,13 @@ def test_every_way_to_give_an_answer_as_text(record):
     assert not one(record).is_answered
 
 
-def test_a_record_with_text_and_ids_is_a_prompt_unless_its_answer_is_asked_for():
+def test_a_record_with_text_and_ids_is_a_prompt_unless_its_answer_is_asked_for(monkeypatch):
+    warnings = []
+    monkeypatch.setattr("specjax.training.data.log.warning", lambda text, *args: warnings.append(text % args))
     record = {"messages": [USER], "input_ids": [5], "output_ids": [6, 7]}
     assert one(record).tokens.tolist() == one({"messages": [USER]}).tokens.tolist()
     assert one(record, given_answers=True).tokens.tolist() == [5, 6, 7]
+    assert warnings == ["1 records are read as text, so their output_ids are not used, the first at data[0]"]
 
 
 def test_all_answers_to_a_prompt_lie_on_one_side_and_count_once():
