@@ -7,11 +7,12 @@ earlier ones. `dflash2.py` and `domino.py` build on this module.
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
 from jaxtyping import Array, Float, Int
 
@@ -34,8 +35,9 @@ from specjax.layers.stack import Stack
 from specjax.models.config import ModelConfig
 from specjax.models.decoder import Decoder
 from specjax.weights.refill import Deriving
-from specjax.weights.sharding import FEATURES, VOCAB
+from specjax.weights.sharding import FEATURES, VOCAB, whole
 from specjax.weights.source import Weights
+from specjax.weights.weight import Weight
 
 # From W nodes' memories, their tokens, the hidden row of their children and the nodes' depth,
 # to the next memories and a term for the children's logits.
@@ -56,6 +58,8 @@ class BlockLayout:
     drafts: int
     from_root: bool  # whether the root's own slot predicts the first draft, or the first mask does
     causal_head: bool = False  # JetSpec's
+    scales_embedding: bool = False  # whether a table that it borrows comes with the target's scale, as Gemma's has one
+    logit_softcap: float | None = None
     markov_rank: int = 0
     markov_type: str = "vanilla"
     confidence: bool = False
@@ -67,6 +71,10 @@ class BlockLayout:
         if self.markov_rank or self.confidence:
             return "DSPARK"
         return "JETSPEC" if self.causal_head else "DFLASH"
+
+    @property
+    def temperatures(self) -> Float[np.ndarray, "drafts"]:
+        return np.array(self.confidence_temperatures or [1] * self.drafts, np.float32)
 
     @property
     def slots(self) -> int:
@@ -110,12 +118,15 @@ class BlockDrafter(Drafter, Deriving):
     state_in_pages = True
 
     def __init__(self, weights: Weights, layout: BlockLayout, target: Decoder):
-        self.layout = layout
+        # The temperatures are kept as an array below, so that an update can replace them.
+        self.layout = replace(layout, confidence_temperatures=())
         self.name = layout.method
         self.taps = layout.taps
         config = layout.config
         hidden = config.hidden_size
         self.embed = load_embedding(weights, target, hidden)
+        is_scaled = layout.scales_embedding and self.embed is target.embed
+        self.embedding_scale = target.config.embedding_scale if is_scaled else 1
         taps_width = len(layout.taps) * target.config.hidden_size
         self.fc = Linear.load(weights, "fc", inputs=taps_width, outputs=hidden, split=FEATURES)
         self.feature_norm = RMSNorm(weights, "hidden_norm", width=hidden, eps=config.norm_eps)
@@ -123,11 +134,14 @@ class BlockDrafter(Drafter, Deriving):
         self.refresh()
         self.norm = RMSNorm(weights, "norm", width=hidden, eps=config.norm_eps)
         self.head = Head.load(weights, target, hidden=hidden, size=layout.draft_vocab)
+        self.head.softcap = layout.logit_softcap
         self.markov: Any = nnx.data(Markov(weights, layout) if layout.markov_rank else None)
         self.confidence: Any = nnx.data(None)
+        self.confidence_temperatures: Any = nnx.data(None)
         if layout.confidence:
             inputs = hidden + layout.markov_rank if layout.confidence_with_markov else hidden
             self.confidence = Linear.load(weights, "confidence_head.proj", inputs=inputs, outputs=1, bias=True)
+            self.confidence_temperatures = Weight(whole(jnp.asarray(layout.temperatures)))
 
     def refresh(self) -> None:
         """Every round feeds the cache, a plain one too. A copy of all layers' K/V weights makes that one product."""
@@ -204,7 +218,11 @@ class BlockDrafter(Drafter, Deriving):
     def block_inputs(self, roots: Int[Array, "B"]) -> Float[Array, "T hidden"]:
         """The embeddings of each request's block."""
         tokens = jnp.where(jnp.arange(self.layout.slots) == 0, roots[:, None], self.layout.mask_token)
-        return self.embed(tokens.reshape(-1))
+        return self.embedded(tokens.reshape(-1))
+
+    def embedded(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T hidden"]:
+        x = self.embed(tokens)
+        return x if self.embedding_scale == 1 else x * jnp.asarray(self.embedding_scale, x.dtype)
 
     def block_outputs(self, stream: Float[Array, "T hidden"]) -> Float[Array, "B drafts hidden"]:
         """The hidden row of each draft, given the stream that leaves the layers."""
@@ -248,6 +266,5 @@ class BlockDrafter(Drafter, Deriving):
 
     def _with_confidence(self, chain: Tree, hidden: Float[Array, "B S hidden"]) -> Tree:
         """Scores a chain by the confidence head, which sees the tokens before a draft but not the draft."""
-        temperatures = self.layout.confidence_temperatures[: hidden.shape[1]]
-        odds = self.odds(hidden, chain.tokens[:, :-1]) / jnp.asarray(temperatures or 1.0)
+        odds = self.odds(hidden, chain.tokens[:, :-1]) / self.confidence_temperatures[: hidden.shape[1]]
         return Tree.chain(chain.tokens[:, 0], chain.tokens[:, 1:], jax.nn.log_sigmoid(odds), chain.logits)

@@ -17,6 +17,7 @@ from specjax.models.decoder import FINAL
 from specjax.weights.hub import read_json
 
 CALIBRATION = "confidence_temperatures"  # the key under which `specjax.train` adds them to a config
+SOFTCAP = "final_logit_softcapping"
 _KNOWN_DFLASH_OPTIONS = {
     "target_layer_ids", "mask_token_id", "block_size", "sample_from_anchor", "causal", "is_neox_style", "logit_scale",
     "markov_rank", "markov_head_type", "enable_confidence_head", "confidence_head_with_markov", "confidence_head_alpha",
@@ -84,8 +85,13 @@ def block_layout(
     refuse(nested, sorted(key for key in nested if key not in known and _AS_BUILT.get(key) != nested[key]), source)
     refuse(config, sorted(key for key in config if key.startswith("dspark_")), source)
     options = block_options(config)
-    if method in _OPTIONS_OF:  # a cap would change how their terms and the logits weigh against each other
-        refuse(options, ["markov_rank", "enable_confidence_head", "final_logit_softcapping"], source)
+    if method in _OPTIONS_OF:
+        refuse(options, ["markov_rank", "enable_confidence_head"], source)
+    if method in _OPTIONS_OF or options.get("markov_rank"):
+        refuse(options, [SOFTCAP], source)  # it would change how their terms and the logits weigh against each other
+    softcap = options.get(SOFTCAP) or None
+    if softcap is not None and (type(softcap) not in (int, float) or not 0 < softcap < float("inf")):
+        raise ConfigError(f"{source}: {SOFTCAP} must be a positive number, got {softcap!r}")
     draft = _block_layers(config, source, target)
     taps_of = functools.partial(read_taps, source=source, target=target)
 
@@ -125,6 +131,9 @@ def block_layout(
         drafts=drafts,
         from_root=from_root,
         causal_head=has_causal_head(config),
+        # z-lab and SpecForge call the target's own module, which applies it. The others copy the bare table.
+        scales_embedding="speculators_model_type" not in config and not is_deepspec(config),
+        logit_softcap=softcap,
         markov_rank=rank,
         markov_type=kind,
         confidence=confidence,

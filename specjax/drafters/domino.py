@@ -62,7 +62,7 @@ class Domino(BlockDrafter):
 
     def correct(self, memory: Array, tokens: Array, row: Array, depth: int | Array) -> tuple[Array, Array]:
         """A `block.Correction`."""
-        memory = self.gru(memory, self.embed(tokens))
+        memory = self.gru(memory, self.embedded(tokens))
         code = jax.nn.silu(self.narrow(jnp.concatenate([row, memory], -1)))
         return memory, self.out(jnp.where(depth < self.uncorrected, 0, code), dtype=jnp.float32)
 

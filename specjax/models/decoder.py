@@ -1,6 +1,6 @@
 """The language model of every family: an embedding, a stack of layers and a head. Families differ in their config."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -82,7 +82,7 @@ class Decoder(Deriving):
         return self.stack(x, batch, cache, pending=pending, image_embeddings=image_embeddings, per_layer_inputs=inputs)
 
     def first_stream(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T hidden"]:
-        """What enters the first layer. The scale is not the table's own, so a drafter that borrows that has none."""
+        """What enters the first layer. The scale is not the table's own, so a drafter does not borrow it with that."""
         x = self.embed(tokens)
         return x if self.config.embedding_scale == 1 else x * jnp.asarray(self.config.embedding_scale, x.dtype)
 
@@ -98,6 +98,8 @@ class Decoder(Deriving):
         return softcapped(self.head(stream, self.norm, dtype=jnp.float32), self.config.logit_softcap)
 
     def check_taps(self, taps: Sequence[int]) -> None:
+        if not isinstance(taps, Iterable):
+            raise RequestError(f"taps must be a sequence, got {taps!r}")
         if not all(FINAL <= tap <= self.config.layers for tap in taps):
             raise RequestError(f"taps must be from {FINAL} to {self.config.layers}, got {list(taps)}")
 

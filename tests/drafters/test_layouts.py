@@ -184,6 +184,8 @@ SPECFORGE, ZLAB, GATED = EAGLES["specforge-shared-head-reduced"], BLOCKS["zlab-l
         (ZLAB, {"model_type": "gemma4_text", "hidden_size_per_layer_input": 0}, {}, {}, "for gemma4_text layers"),
         (ZLAB, {"dspark_block_size": 5}, {}, {}, "dspark_block_size"),
         (ZLAB, {}, {}, {"speculative_dspark_confidence_sts_path": "sts.json"}, "needs a confidence head"),
+        (GATED, {"final_logit_softcapping": 30.0}, {}, {}, "final_logit_softcapping = 30.0"),
+        (ZLAB, {"final_logit_softcapping": "30"}, {}, {}, "final_logit_softcapping must be a positive number"),
         (GATED, {"markov_head_type": "lstm"}, {}, {}, "markov_head_type 'lstm'"),
         (GATED, {"mask_token_id": 500}, {}, {}, "mask_token_id"),
         (GATED, {"target_layer_ids": [0, 3]}, {}, {}, "last layer"),
@@ -211,8 +213,28 @@ def test_an_export_drafts_from_the_slot_that_it_was_trained_for(changes, first_r
     config = GATED[0] | changes
     temperatures = [2.0] * (STEPS if first_released else STEPS - 1)
     old = config | {"specjax_format_version": 1, "confidence_temperatures": temperatures, "logit_scale": 0.5}
+    old["final_logit_softcapping"] = 30.0  # which that release ignored too
     assert layout("old", old).from_root == layout("again", stamped(as_trained(old))).from_root == first_released
     assert layout("new", stamped(config)).from_root == layout("published", config).from_root == today
+
+
+def test_z_labs_block_takes_gemmas_scale_with_its_embedding_and_caps_its_logits(tmp_path):
+    """It must equal the same draft with a scaled table of its own."""
+    config = BASE | {"model_type": "gemma3_text", "num_hidden_layers": 4}
+    tensors = draw(model_shapes(config))
+    gemma = save(tmp_path / "gemma", config, tensors)
+    table = next(tensor for name, tensor in tensors.items() if name.endswith("embed_tokens.weight"))
+
+    def drafting(name, options, more):
+        folder = save(tmp_path / name, ZLAB[0] | options, draw(ZLAB[1], seed=1) | more)
+        return specjax.load(gemma, speculative_draft_model_path=folder, dtype="float32")
+
+    borrowing = drafting("borrowing", {}, {})
+    scaled = drafting("scaled", {}, {"embed_tokens.weight": table * np.float32(HIDDEN**0.5)})
+    capped = drafting("capped", {"final_logit_softcapping": 2}, {})
+    for (_, tree), (_, same), (_, low) in zip(*map(propose, (borrowing, scaled, capped)), strict=True):
+        np.testing.assert_allclose(tree.logits, same.logits, atol=1e-4)
+        np.testing.assert_allclose(low.logits, 2 * np.tanh(tree.logits / 2), atol=1e-4)
 
 
 def test_a_mask_embedding_beside_the_weights_is_refused(target, tmp_path):

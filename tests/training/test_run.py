@@ -227,7 +227,8 @@ def test_a_killed_run_resumes_to_the_same_drafter_which_serves(tmp_path):
     assert losses == pytest.approx([record["loss"] for record in metrics], rel=1e-3)
 
     pair = specjax.load(QWEN, speculative_draft_model_path=out, dtype="float32")
-    assert list(pair.drafter.layout.confidence_temperatures) == expected(out, "confidence.json")["temperatures"]
+    fitted = expected(out, "confidence.json")["temperatures"]
+    np.testing.assert_array_equal(pair.drafter.confidence_temperatures[...], np.float32(fitted))
     outputs, rounds, _ = run_rounds(
         pair, prompts_of(QWEN), specjax.Shape.chain(7), max_new_tokens=96, stop_token_ids=[EOS]
     )

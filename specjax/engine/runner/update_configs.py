@@ -4,8 +4,11 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
-from specjax.drafters.block_layouts import CALIBRATION
-from specjax.drafters.exports import check_version
+import numpy as np
+from jaxtyping import Float
+
+from specjax.drafters.block_layouts import CALIBRATION, block_layout
+from specjax.drafters.exports import as_trained, check_version
 from specjax.errors import ConfigError
 from specjax.loading import Loaded, model_of, read_config
 from specjax.models.registry import format_of
@@ -47,6 +50,23 @@ def check_draft_folder(loaded: Loaded, folder: Path) -> None:
                 f"{source}: config.json describes another draft than the one served, "
                 f"with {key} {config[key]!r} and not {loaded.draft_config[key]!r}"
             )
+
+
+def draft_temperatures(loaded: Loaded, folder: Path) -> Float[np.ndarray, "drafts"] | None:
+    """Those that a fresh engine would give a block drafter's confidence head. None if the folder has no config."""
+    if loaded.draft_config is None or not _has_config(folder):
+        return None
+    settings = loaded.settings
+    source = str(folder)
+    config = {**loaded.draft_config, CALIBRATION: None, **read_config(folder, source, settings.draft_overrides)}
+    layout = block_layout(
+        as_trained(config),
+        source,
+        loaded.pair.target.config,
+        drafts=settings.block_drafts,
+        calibration=settings.speculative_dspark_confidence_sts_path,
+    )
+    return layout.temperatures
 
 
 def _has_config(folder: Path) -> bool:

@@ -16,11 +16,12 @@ from flax import nnx
 from jaxtyping import Array
 
 from specjax.drafters.base import Drafter
+from specjax.drafters.block import BlockDrafter
 from specjax.drafters.head import Head, check_ids
 from specjax.drafters.mtp import Mtp
 from specjax.drafters.own import build_drafter, parameters
 from specjax.drafters.standalone import Standalone
-from specjax.engine.runner.update_configs import check_draft_folder, check_target_folder
+from specjax.engine.runner.update_configs import check_draft_folder, check_target_folder, draft_temperatures
 from specjax.errors import ConfigError
 from specjax.layers.kv_cache import CacheScales
 from specjax.layers.packed import weight_format
@@ -133,6 +134,11 @@ class Update:
         if isinstance(drafter, Standalone):
             _present_head(source, drafter.model)
         yield from _read(drafter, source, lender=target)
+        if isinstance(drafter, BlockDrafter) and drafter.confidence is not None and isinstance(given, Path):
+            temperatures = draft_temperatures(self._loaded, given)
+            if temperatures is not None:
+                weight = drafter.confidence_temperatures
+                yield _Change(weight, put(weight.shape, weight.spec, temperatures.__getitem__), source.source)
         if isinstance(drafter, Mtp) and isinstance(given, Path):
             source.allow("")  # the rest of the target
         source.finish()
