@@ -35,7 +35,7 @@ from tests.support.scripted_engine import ScriptedEngine
 
 MEMBERS = {
     specjax.Engine: "generate stream chat_prompt prepare prepare_all submit abort abort_request flush_cache stats "
-    "failure info max_tokens pair close update_weights pause_generation continue_generation "
+    "failure info max_tokens mesh pair close update_weights pause_generation continue_generation "
     "release_memory_occupation resume_memory_occupation",
     specjax.Drafter: "name taps state_in_pages has_logits ids shapes pin init observe propose loss",
     specjax.Shape: "steps topk nodes chain",

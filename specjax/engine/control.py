@@ -46,7 +46,7 @@ class Control:
                 self._gate.retract()
             self._gate.is_paused = True
 
-        with self._alone(), self._drained() if mode == "wait" else contextlib.nullcontext():
+        with self._alone(), self._drained(even_if_paused=True) if mode == "wait" else contextlib.nullcontext():
             self._worker.call(pause)
 
     def go_on(self) -> None:
@@ -123,14 +123,18 @@ class Control:
             self._turn.release()
 
     @contextlib.contextmanager
-    def _drained(self, *, abort_all: bool = False) -> Iterator[None]:
+    def _drained(self, *, abort_all: bool = False, even_if_paused: bool = False) -> Iterator[None]:
         """The block runs once the requests that are open now have ended, or at once if they are paused.
 
         Later ones wait until it is over.
         """
 
         def close() -> list[Request]:
+            if even_if_paused and self._gate.is_released and self._worker.loop.ranks.requests():
+                raise EngineError("the open requests cannot end while the memory is released: resume it first")
             self._gate.is_draining = True
+            if even_if_paused:
+                self._gate.is_paused = False
             if abort_all:
                 self._gate.abort_all()
             return [] if self._gate.is_stopped else self._worker.loop.ranks.requests()

@@ -120,6 +120,11 @@ class Engine:
         raise EngineError(f"engine.pair cannot be set, as {UNCHANGEABLE}")
 
     @property
+    def mesh(self) -> jax.sharding.Mesh:
+        """To use `pair` under, with `jax.set_mesh`. It is empty on the default device."""
+        return self._worker.loop.runner.device.mesh
+
+    @property
     def max_tokens(self) -> int:
         """The most tokens in one request, prompt and output together."""
         return self._inputs.max_tokens

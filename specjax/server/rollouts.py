@@ -34,7 +34,7 @@ class UpdateWeightsBody(Body):
     NOT_BUILT: ClassVar = {"is_async": False, "flush_cache": True}
     model_path: str | None = None
     speculative_draft_model_path: str | None = None
-    load_format: Literal["auto", "hf", "safetensors", "pt"] | None = None
+    load_format: Literal["auto", "hf", "safetensors"] | None = None
     weight_version: str | None = None
     abort_all_requests: bool | None = None
     keep_pause: bool | None = None

@@ -30,7 +30,10 @@ def forward(
     Each row is a text from its start. A token sees none after it, so shorter rows may be padded on the right.
     """
     config = target.config
-    tokens = jnp.asarray(tokens)
+    try:
+        tokens = jnp.asarray(tokens)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise RequestError("tokens must be an array of ids: pad shorter rows on the right") from error
     if not tokens.ndim or not tokens.size or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise RequestError(f"tokens must be a non-empty array of ids, not {tokens.dtype}{list(tokens.shape)}")
     if tokens.shape[-1] > config.context_length:

@@ -108,7 +108,10 @@ def mesh_as_placed(*, dp: int, cp: int, tp: int) -> Mesh | None:
 def spec(*axes: str | None, shards: int) -> PartitionSpec:
     """For an array with these logical axes, in a model whose weights are in `shards` parts."""
     if shards > 1 and mesh.size(TP) != shards:
-        raise ConfigError(f"these weights are split {shards} ways: use them under the mesh that they were loaded under")
+        raise ConfigError(
+            f"these weights are split {shards} ways: use them under the mesh that they were loaded under, "
+            "which for an engine's is engine.mesh"
+        )
     sizes = {TP: shards, CP: mesh.size(CP)}
     return PartitionSpec(*(AXES[axis] if axis and sizes[AXES[axis]] > 1 else None for axis in axes))
 

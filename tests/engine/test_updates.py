@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import json
 import logging
 import shutil
 import threading
@@ -16,10 +17,12 @@ import pytest
 
 import specjax
 from specjax import ConfigError, Engine, EngineError
+from specjax.config.settings import Settings
 from specjax.engine.control import following_version
 from specjax.engine.gate import Gate
 from specjax.engine.request import Reply, extend
 from specjax.engine.runner.updates import Update
+from specjax.loading import load_all
 from specjax.weights.sharding import as_served
 from specjax.weights.weight import Weight
 from tests.support.conformance import draft_path, outputs_of, prompts_of, target_of
@@ -257,6 +260,20 @@ def test_a_pause_and_a_release_change_no_token(setup, mode, caplog):
 
 
 @pytest.mark.exhaustive
+def test_a_pause_that_waits_ends_the_requests_of_an_earlier_pause(setup):
+    engine = setup.engine
+    running = Running(engine)
+    engine.pause_generation("in_place")
+    engine.release_memory_occupation()
+    with pytest.raises(EngineError, match="cannot end while the memory is released"):
+        engine.pause_generation("wait")
+    engine.resume_memory_occupation()
+    engine.pause_generation("wait")
+    assert [reply["output_ids"] for reply in running.replies] == [ids for ids, _, _ in setup.old]
+    assert engine.info()["is_paused"]
+    engine.continue_generation()
+
+
 def test_a_request_with_a_grammar_pauses_too(setup):
     engine = setup.engine
     params = PARAMS | {"regex": "[a-z ]{400}", "ignore_eos": False}
@@ -381,6 +398,9 @@ def test_an_engine_starts_from_arrays_on_a_trainers_mesh(tmp_path, monkeypatch):
     without_weights = save_like(TARGET, tmp_path / "config", {})
     with Engine(without_weights, target_weights=sharded, mesh=mesh, **PLAIN) as engine:
         assert engine.settings.tp_size == 2
+        with jax.set_mesh(engine.mesh):
+            logits, _ = specjax.forward(engine.pair.target, PROMPTS[0])
+        assert np.argmax(np.asarray(logits)[-1]) == expected[new][0]
         assert {device for array in jax.tree.leaves(engine.pair) for device in array.devices()} == set(mesh.devices)
         assert engine.generate(PROMPTS[0], GREEDY)["output_ids"] == expected[new]
         running = Running(engine, PROMPTS[:1], GREEDY)
@@ -397,6 +417,24 @@ def test_an_engine_starts_from_arrays_on_a_trainers_mesh(tmp_path, monkeypatch):
             engine.update_weights(new)
         with pytest.raises(EngineError, match="could not be read again"):
             engine.generate(PROMPTS[0], GREEDY)
+
+
+@pytest.mark.parametrize("mesh", [{}, exhaustive({"tp": 2})], ids=["one-device", "mesh"])
+def test_a_drafts_calibration_follows_a_folder_and_a_module(mesh, tmp_path):
+    plain = draft_path("dspark-deepspec")
+    calibrated = shutil.copytree(plain, tmp_path / "calibrated")
+    config = json.loads((calibrated / "config.json").read_text())
+    fitted = [0.5 + draft for draft in range(config["block_size"])]
+    (calibrated / "config.json").write_text(json.dumps(config | {"confidence_temperatures": fitted}))
+    with jax.set_mesh(specjax.make_mesh(**mesh)) if mesh else contextlib.nullcontext():
+        target = target_of("dspark-deepspec")
+        loaded = load_all(Settings(model_path=target, speculative_draft_model_path=plain, dtype="float32"))
+        module = specjax.load(target, speculative_draft_model_path=calibrated, dtype="float32").drafter
+        ones = [1] * len(fitted)
+        for given, wanted in ((calibrated, fitted), (tensors_of(plain), fitted), (plain, ones), (module, fitted)):
+            update = Update(loaded, target=None, drafter=given)
+            update.check()
+            assert update.apply().drafter.confidence_temperatures[...].tolist() == wanted
 
 
 def test_a_mesh_gives_the_sizes():

@@ -75,6 +75,8 @@ def test_features_are_the_tapped_streams_and_bad_input_is_refused():
         ([1.0], (), "non-empty array of ids"),
         ([768], (), "ids below 768"),
         ([3, -100], (), "not negative"),
+        ([[1, 2], [3]], (), "pad shorter rows"),
+        (tokens, -1, "taps must be a sequence"),
         (tokens, (99,), "taps must be from -1"),
         ([1] * (target.config.context_length + 1), (), "more than the target's context"),
     ):

@@ -64,26 +64,26 @@ class Device:
         self._description = traces.describe(pair)
         # One rank's weights and state, with shapes for leaves.
         self.sketch: tuple[Pair, State] = (traces.sketch(pair), spmd.abstract_state(pair, pool))
-        self._mesh = jax.sharding.get_mesh()
+        self.mesh = jax.sharding.get_mesh()
         self._link = link
-        self._loops = pool.backend == "reference" and self._mesh.empty
+        self._loops = pool.backend == "reference" and self.mesh.empty
         self.take_weights(pair)
-        if self._mesh.empty:
+        if self.mesh.empty:
             self._empty_state = functools.partial(_empty_state, jax.tree.structure(pair), pool)
         else:
-            self._empty_state = spmd.initial_state(pair, pool, self._mesh)
+            self._empty_state = spmd.initial_state(pair, pool, self.mesh)
         self._state = self._empty_state(self.weights)
         self.programs: dict[Any, Any] = {}
         self._numbers: dict[Hashable, int] = {}
 
     def under_its_mesh(self) -> contextlib.AbstractContextManager:
-        return jax.set_mesh(self._mesh)
+        return jax.set_mesh(self.mesh)
 
     def take_weights(self, pair: Pair) -> None:
         """Flattens them once: walking the modules at every call would take longer than the launch."""
         self.weights = jax.tree.leaves(pair)
-        if not self._mesh.empty:
-            self.weights = spmd.on_mesh(self.weights, self._mesh)
+        if not self.mesh.empty:
+            self.weights = spmd.on_mesh(self.weights, self.mesh)
 
     def compile(self, jobs: Mapping[Any, Job], progress: bool = False) -> None:
         """Starts compiling every program, side by side. Missing traces are made by helpers, or else right here."""
@@ -98,10 +98,10 @@ class Device:
             return jax.jit(lambda *args: function(*args), donate_argnums=1).lower(*args)
 
         def start(step: Callable[..., Any], args: tuple) -> Callable[[Any], Any]:
-            if not self._mesh.empty:
-                lowered = spmd.program(step, self.sketch, self._mesh).lower(*args)
+            if not self.mesh.empty:
+                lowered = spmd.program(step, self.sketch, self.mesh).lower(*args)
                 if self._link and not self._link.leads:
-                    return lambda options: own_programs.compiled(lowered, self._mesh, options)
+                    return lambda options: own_programs.compiled(lowered, self.mesh, options)
                 return lowered.compile
             if not folder or not self._description or not getattr(step, "storable", True):
                 return lower(step, args).compile
@@ -166,7 +166,7 @@ class Device:
         state = jax.tree.unflatten(jax.tree.structure(self.sketch[1]), self._state)
         old: Array = getattr(state, field)
         full = np.full(old.shape, value, old.dtype)
-        with jax.set_mesh(self._mesh):
+        with jax.set_mesh(self.mesh):
             new = put(old.shape, getattr(old.sharding, "spec", PartitionSpec()), full.__getitem__)
         self._state = jax.tree.leaves(state._replace(**{field: new}))
 
