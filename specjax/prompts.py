@@ -19,7 +19,7 @@ _TURN_KEYS = ("messages", "conversations", "conversation", "turns", "prompt")  #
 _ANSWER_KEYS = ("completion", "response")  # beside a `prompt`
 _JSON = (".json", ".jsonl", ".ndjson")
 _TABLES = (".csv", ".tsv")
-_HEADER = re.compile(r'"?\w*"?([,;\t]"?\w*"?)*')  # names of columns. Without them, each line is a prompt
+_HEADER = re.compile(r'"?\w*"?([,;\t]"?\w*"?)+')  # names of several columns
 _PARQUET = ".parquet"
 _ROWS_AT_ONCE = 1024
 _NEWLINE = re.compile(r"\r\n|\r|\n")  # str.splitlines would also split at characters that JSON strings may hold
@@ -59,10 +59,18 @@ def warn_of_empty(places: Sequence[str], lacking: str = "user text") -> None:
         log.warning("Left out %d conversations with no %s, the first at %s", len(places), lacking, places[0])
 
 
-def read_records(path: Path) -> Iterator[tuple[str, Any]]:
+def read_records(path: Path, *, tables_as_lines: bool = False) -> Iterator[tuple[str, Any]]:
     """Each record of a file, or of a folder's shards, with its place."""
+    if path.suffix.lower() in _TABLES and path.is_file() and not tables_as_lines:
+        _refuse_a_table(path)
     for file in _shards(path) if path.is_dir() else [path]:
         yield from _parquet_records(file) if file.suffix.lower() == _PARQUET else _text_records(file)
+
+
+def _refuse_a_table(path: Path) -> None:
+    first_line = _NEWLINE.split(_read_text(path).strip(), maxsplit=1)[0]
+    if _HEADER.fullmatch(first_line):
+        raise ConfigError(f"{path} is a table, which is not read: save it as JSON lines or parquet")
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -104,8 +112,6 @@ def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
     lines = [_Line(f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip()]
     if path.suffix.lower() in _JSON or _starts_like_records(text, lines):
         return _records(path, text, lines)
-    if path.suffix.lower() in _TABLES and lines and _HEADER.fullmatch(lines[0].text):
-        raise ConfigError(f"{path} is a table, which is not read: save it as JSON lines or parquet")
     return ((line.place, {"prompt": line.text}) for line in lines)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from specjax.drafters.block_layouts import SOFTCAP, block_options, drafts_from_root, is_deepspec
+from specjax.drafters.block_layouts import SOFTCAP, drafts_from_root, is_deepspec
 from specjax.drafters.eagle_layouts import LIKE_LLAMA
 from specjax.drafters.options import LITERAL, ONLY_VALUES, layer_keys
 from specjax.errors import ConfigError
@@ -44,7 +44,7 @@ def as_trained(config: Mapping[str, Any]) -> dict[str, Any]:
 def as_first_released(config: Mapping[str, Any]) -> dict[str, Any]:
     """The config that means today what this one meant to release 0.1.0."""
     kept = _without_arithmetic(config)
-    if kept.get(SOFTCAP) and "block_size" in block_options(config):
+    if kept.get(SOFTCAP):
         del kept[SOFTCAP]
     if isinstance(config.get("transformer_layer_config"), dict):
         kept["transformer_layer_config"] = _without_arithmetic(config["transformer_layer_config"])

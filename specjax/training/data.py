@@ -40,22 +40,23 @@ class Split(NamedTuple):
 def read_data(settings: TrainSettings, target: Target, records: Sequence[Any] | None = None) -> Split:
     """Of the records, or else of the settings' files."""
 
-    def read(*, with_tools: bool) -> Split:
+    def read(*, as_first_released: bool) -> Split:
         if records is None:
-            placed = prompts.read_records(Path(settings.data).expanduser())
+            placed = prompts.read_records(Path(settings.data).expanduser(), tables_as_lines=as_first_released)
         else:
             placed = ((f"data[{number}]", record) for number, record in enumerate(records))
-        return _split(_conversations(placed, settings, target, with_tools=with_tools), settings)
+        return _split(_conversations(placed, settings, target, with_tools=not as_first_released), settings)
 
     stored = _stored_data(settings)
     if not stored:
-        return read(with_tools=True)
-    # Release 0.1.0 left out tools, calls and a record's `system`. A run that it began goes on with the same ids.
+        return read(as_first_released=False)
+    # Release 0.1.0 left out tools, calls and a record's `system`, and took a table's lines for prompts.
+    # A run that it began goes on with the same ids.
     with contextlib.suppress(ConfigError):  # then that is not how the run read them
-        split = read(with_tools=False)
+        split = read(as_first_released=True)
         if split.digest() == stored:
             return split
-    return read(with_tools=True)
+    return read(as_first_released=False)
 
 
 def _stored_data(settings: TrainSettings) -> str | None:

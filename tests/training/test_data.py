@@ -18,8 +18,8 @@ USER, ASSISTANT = {"role": "user", "content": "Sort: fox."}, {"role": "assistant
 
 
 def split_of(records, **options):
-    options = {"data": "data", "held_out": 0, "max_length": 64, "anchors": 1} | options
-    return read_data(TrainSettings(model_path="-", output="-", method="EAGLE3", **options), TARGET, records)
+    options = {"data": "data", "output": "-", "held_out": 0, "max_length": 64, "anchors": 1} | options
+    return read_data(TrainSettings(model_path="-", method="EAGLE3", **options), TARGET, records)
 
 
 def one(record, **options):
@@ -78,6 +78,17 @@ def test_a_record_with_text_and_ids_is_a_prompt_unless_its_answer_is_asked_for(m
     assert one(record).tokens.tolist() == one({"messages": [USER]}).tokens.tolist()
     assert one(record, given_answers=True).tokens.tolist() == [5, 6, 7]
     assert warnings == ["1 records are read as text, so their output_ids are not used, the first at data[0]"]
+
+
+def test_only_a_run_that_began_on_a_tables_lines_reads_them(tmp_path):
+    for name in ("a.txt", "a.csv"):
+        (tmp_path / name).write_text("id,prompt\n1,Sort: fox.")
+    table = {"data": tmp_path / "a.csv", "output": tmp_path}
+    with pytest.raises(ConfigError, match="is a table"):
+        split_of(None, **table)
+    of_lines = split_of(None, data=tmp_path / "a.txt").digest()
+    (tmp_path / "run.json").write_text(json.dumps({"run": {"data": of_lines}}))
+    assert split_of(None, **table).digest() == of_lines
 
 
 def test_all_answers_to_a_prompt_lie_on_one_side_and_count_once():
