@@ -17,6 +17,8 @@ from tests.kernels.test_gpu_lowering import array
 from tests.step.test_kernel_paths import abstract_step
 from tests.support.gpu_topology import CAPABILITY, compiled_text, needs_cuda_compiler
 
+PROBES = probes()
+
 pytestmark = [needs_cuda_compiler, pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")]
 oldest = pytest.mark.skipif(CAPABILITY != "8.0", reason="what compiles for 8.0 uses nothing that a later card lacks")
 
@@ -27,9 +29,9 @@ def kernels(function, *operands, backend="portable", **options):
 
 
 @pytest.mark.parametrize("backend", ["portable", "gpu"] if CAPABILITY == "9.0" else ["portable"])
-@pytest.mark.parametrize("name", list(probes()))
+@pytest.mark.parametrize("name", list(PROBES))
 def test_every_op_compiles(name, backend):
-    function, operands = probes()[name]
+    function, operands = PROBES[name]
     assert bool(kernels(function, *operands, backend=backend)) == (backend == "gpu" or name not in NOT_PORTABLE)
 
 

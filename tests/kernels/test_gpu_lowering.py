@@ -16,6 +16,8 @@ from kernels_pallas.tree_attention import cache_shape, padded_head_dim, tree_att
 from tests.kernels.packed import FORMATS, packed_shapes
 from tests.support.marks import exhaustive, slow
 
+PROBES = probes()
+
 pytestmark = pytest.mark.skipif(not JAX_SUITS_GPU, reason="the GPU kernels need a newer JAX")
 
 
@@ -194,9 +196,9 @@ def test_split_heads(head_dim, picks):
     assert "mosaic_gpu" in lowered(split, *operands, array("bfloat16", head_dim), array("int32", 384))
 
 
-@pytest.mark.parametrize("name", [name for name in probes() if name not in NOT_PORTABLE])
+@pytest.mark.parametrize("name", [name for name in PROBES if name not in NOT_PORTABLE])
 def test_the_portable_kernels(name):
-    function, operands = probes()[name]
+    function, operands = PROBES[name]
     assert "mosaic_gpu" in lowered(function, *operands, backend="portable")
 
 
