@@ -61,16 +61,11 @@ def warn_of_empty(places: Sequence[str], lacking: str = "user text") -> None:
 
 def read_records(path: Path, *, tables_as_lines: bool = False) -> Iterator[tuple[str, Any]]:
     """Each record of a file, or of a folder's shards, with its place."""
-    if path.suffix.lower() in _TABLES and path.is_file() and not tables_as_lines:
-        _refuse_a_table(path)
     for file in _shards(path) if path.is_dir() else [path]:
-        yield from _parquet_records(file) if file.suffix.lower() == _PARQUET else _text_records(file)
-
-
-def _refuse_a_table(path: Path) -> None:
-    first_line = _NEWLINE.split(_read_text(path).strip(), maxsplit=1)[0]
-    if _HEADER.fullmatch(first_line):
-        raise ConfigError(f"{path} is a table, which is not read: save it as JSON lines or parquet")
+        if file.suffix.lower() == _PARQUET:
+            yield from _parquet_records(file)
+        else:
+            yield from _text_records(file, tables_as_lines=tables_as_lines)
 
 
 def _shards(folder: Path) -> list[Path]:
@@ -105,19 +100,25 @@ def _parquet_records(path: Path) -> Iterator[tuple[str, Any]]:
         raise ConfigError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}") from error
 
 
-def _text_records(path: Path) -> Iterator[tuple[str, Any]]:
+def _text_records(path: Path, *, tables_as_lines: bool) -> Iterator[tuple[str, Any]]:
     """The file is JSON if its name says so or it starts like JSON records; else it has one prompt a line."""
     text = _read_text(path)
     numbered = enumerate(_NEWLINE.split(text), 1)
     lines = [_Line(f"{path}, line {number}", line.strip()) for number, line in numbered if line.strip()]
     if path.suffix.lower() in _JSON or _starts_like_records(text, lines):
         return _records(path, text, lines)
+    is_table = path.suffix.lower() in _TABLES and lines and _HEADER.fullmatch(lines[0].text)
+    if is_table and not tables_as_lines:
+        raise ConfigError(f"{path} is a table, which is not read: save it as JSON lines or parquet")
     return ((line.place, {"prompt": line.text}) for line in lines)
 
 
 def _starts_like_records(text: str, lines: list[_Line]) -> bool:
     first = lines[0].text if lines else ""
-    return bool(re.match(r'\s*(\[\s*\{|\{\s*\n)\s*"', text) or re.fullmatch(r'\{\s*".*\}', first))
+    is_array = re.match(r'\s*\[\s*\{\s*"', text)
+    is_indented_object = re.match(r'\s*\{\s*\n\s*"', text)
+    is_one_line_object = re.fullmatch(r'\{\s*".*\}', first)
+    return bool(is_array or is_indented_object or is_one_line_object)
 
 
 def _read_text(path: Path) -> str:

@@ -166,6 +166,7 @@ def through_experts(
 
 
 def can_mix(choices: Int[Array, "T K"], experts: int) -> bool:
+    """Each choice needs a block of one cluster, and a tile of its own from the first product."""
     tokens, per_token = choices.shape
     return tokens == 1 and per_token <= _LARGEST_CLUSTER and per_token < experts
 
@@ -210,16 +211,21 @@ def mix_experts(
         place = pl.ds(pl.multiple_of(split * columns.width, columns.width), columns.width)
         added = 0 if residual is None else load_strip(residual.at[0, place])
         share = lanes.per_row(shares[0, tile], jnp.float32)
-        (y,) = columns.biased(stream.multiply(), bias=bias, owner=owner, split=split)
+        sums = stream.multiply()
+        (y,) = columns.biased(sums, bias=bias, owner=owner, split=split)
         if following is not None:
             gpu_prefetch.start(following, tiles=tiles, splits=columns.splits)
         exchange = RowExchange(inbox, tile)
-        exchange.send([jnp.where(chosen == owner, rounded(y), 0)], share, rows=1)
+        is_local = chosen == owner
+        row = jnp.where(is_local, rounded(y), 0)
+        exchange.send([row], share, rows=1)
 
         @pl.when(exchange.owned_row(0) == 0)
         def _add_up() -> None:
-            weighted = [strip * share for strip, share in zip(*exchange.parts(0), strict=True)]
-            out[0, place] = (rounded(functools.reduce(jnp.add, weighted)) + added).astype(x.dtype)
+            strips, all_shares = exchange.parts(0)
+            weighted = [strip * own for strip, own in zip(strips, all_shares, strict=True)]
+            total = rounded(functools.reduce(jnp.add, weighted))
+            out[0, place] = (total + added).astype(x.dtype)
 
     inbox = plgpu.SMEM(RowExchange.inbox_shape(1, columns.width, tiles), jnp.float32)
     return lanes.kernel(

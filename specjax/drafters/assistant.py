@@ -152,7 +152,7 @@ class Assistant(Drafter):
             window_table=context.window_table,
             lengths=context.lengths,
         )
-        embedded = self.embed(batch.pack(tokens)) * jnp.asarray(self.embedding_scale, features.dtype)
+        embedded = self.embed.scaled(batch.pack(tokens), self.embedding_scale)
         x = whole(self.narrow(jnp.concatenate([embedded, batch.pack(features)], -1)))
         for layer, lender in zip(self.layers, self.lenders, strict=True):
             place = cache.places[lender]

@@ -221,8 +221,7 @@ class BlockDrafter(Drafter, Deriving):
         return self.embedded(tokens.reshape(-1))
 
     def embedded(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T hidden"]:
-        x = self.embed(tokens)
-        return x if self.embedding_scale == 1 else x * jnp.asarray(self.embedding_scale, x.dtype)
+        return self.embed.scaled(tokens, self.embedding_scale)
 
     def block_outputs(self, stream: Float[Array, "T hidden"]) -> Float[Array, "B drafts hidden"]:
         """The hidden row of each draft, given the stream that leaves the layers."""

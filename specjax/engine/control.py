@@ -126,7 +126,7 @@ class Control:
     def _drained(self, *, abort_all: bool = False, even_if_paused: bool = False) -> Iterator[None]:
         """The block runs once the requests that are open now have ended, or at once if they are paused.
 
-        Later ones wait until it is over.
+        With `even_if_paused`, paused ones go on to their end first. Later ones wait until the block is over.
         """
 
         def close() -> list[Request]:

@@ -28,3 +28,8 @@ class Embedding(nnx.Module):
             return lax.psum(jnp.where(is_mine, table.take(row, 0, mode="clip"), 0), TP)
 
         return on_shards(local, (self.weight.spec, PartitionSpec()), PartitionSpec())(self.weight[...], tokens)
+
+    def scaled(self, tokens: Int[Array, "*T"], scale: float) -> Float[Array, "*T width"]:
+        """The scale is first rounded to the table's dtype, as Gemma's own code does."""
+        x = self(tokens)
+        return x if scale == 1 else x * jnp.asarray(scale, x.dtype)

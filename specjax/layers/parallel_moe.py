@@ -9,7 +9,7 @@ from kernels_pallas.mesh import TP, on_shards
 from kernels_pallas.quantised import Matrix
 from specjax.layers.linear import stream_spec, sum_over_shards
 from specjax.layers.mlp import MLPConfig
-from specjax.layers.moe import MoE, MoEConfig
+from specjax.layers.moe import MoE, MoEConfig, plus
 from specjax.layers.norm import RMSNorm
 from specjax.weights.source import Weights
 from specjax.weights.weight import Stored, Weight, specs_of
@@ -64,4 +64,4 @@ class ParallelMoE(MoE):
         y += self.dense_output_norm(
             self.dense(x, norm, residual=None, sequence_parallel=sequence_parallel, ahead=ahead)
         )
-        return y if residual is None else residual + y
+        return plus(residual, y)

@@ -82,9 +82,8 @@ class Decoder(Deriving):
         return self.stack(x, batch, cache, pending=pending, image_embeddings=image_embeddings, per_layer_inputs=inputs)
 
     def first_stream(self, tokens: Int[Array, "*T"]) -> Float[Array, "*T hidden"]:
-        """What enters the first layer. The scale is not the table's own, so a drafter does not borrow it with that."""
-        x = self.embed(tokens)
-        return x if self.config.embedding_scale == 1 else x * jnp.asarray(self.config.embedding_scale, x.dtype)
+        """What enters the first layer. The scale is not the table's own, so it is not lent to a drafter with it."""
+        return self.embed.scaled(tokens, self.config.embedding_scale)
 
     @jax.jit
     def read(self, tokens: Int[Array, "T"]) -> StackOutput:
