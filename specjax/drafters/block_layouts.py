@@ -131,7 +131,7 @@ def block_layout(
         drafts=drafts,
         from_root=from_root,
         causal_head=has_causal_head(config),
-        # z-lab's code calls the target's own module, which applies the scale. SpecForge's drafts have that layout too.
+        # z-lab's and SpecForge's decoding call the target's own module, which applies the scale.
         scales_embedding="speculators_model_type" not in config and not is_deepspec(config),
         logit_softcap=softcap,
         markov_rank=rank,

@@ -125,6 +125,7 @@ class SparseMLA(MLA):
 
     def __init__(self, weights: Weights, config: SparseMLAConfig, *, inputs: int, hidden: int):
         super().__init__(weights, config, inputs=inputs, hidden=hidden)
+        self.backend = weights.backend
         self.indexer: Indexer | None = nnx.data(None)
         if config.indexer:
             name = f"{config.name}.indexer"
@@ -174,11 +175,12 @@ class SparseMLA(MLA):
         if pending is not None:
             keys = batch.among_pending(pending[0], keys)
         visible = self._visible(batch)
+        best_keys = top_keys.choose_unsorted if self.backend in TPU_BACKENDS else top_keys.choose
 
         def local(data: Array, replicated: tuple) -> Array:
             q, weights, keys, visible, table, layer = replicated
             pages = top_keys.Pages(data, layer, state.cp_size)
-            return top_keys.choose(pages, _rows(q, keys, visible, table), weights, count=self.config.topk)
+            return best_keys(pages, _rows(q, keys, visible, table), weights, count=self.config.topk)
 
         choose = on_shards(local, (*state.specs(), _WHOLE), _WHOLE)
         chosen = lax.cond(

@@ -5,6 +5,7 @@ key m. -1 fills the list where a query sees too few keys. Along a path, slots ar
 equal scores the earlier wins. So a choice does not depend on which of a token's ancestors are still drafts.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -14,9 +15,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from kernels_pallas.mesh import CP
+from specjax.layers.unsorted_top_k import indices_of_largest
 from specjax.rounding import cdiv
 
 AT_ONCE = 128  # queries whose scores, or whose gathered keys, are held at once
+_WIDER = 4  # each width at which the keys are searched with no sort is this many times the last
 _LOWEST = -1e30  # finite, so that a query that sees nothing subtracts no infinities
 
 
@@ -40,6 +43,10 @@ class Pages(NamedTuple):
         size = self.data.shape[3]
         return index // size * self.page_size + self.stripe * size + index % size
 
+    def held(self, length: Int[Array, ""]) -> Int[Array, ""]:
+        """At most this many of a request's tokens are on this device."""
+        return jnp.minimum(length, cdiv(length, self.page_size) * self.data.shape[3])
+
     def holds(self, positions: Int[Array, "*n"]) -> Bool[Array, "*n"]:
         return positions % self.page_size // self.data.shape[3] == self.stripe
 
@@ -47,6 +54,12 @@ class Pages(NamedTuple):
         _, _, pages, size, width = self.data.shape
         page = table.take(positions // self.page_size, mode="clip")
         return self.data.reshape(-1, width).take((self.layer * pages + page) * size + positions % size, 0, mode="clip")
+
+    def read_pages(self, table: Int[Array, "W"], numbers: Int[Array, "n"]) -> Float[Array, "keys D"]:
+        """This device's stripes of the request's pages with these numbers."""
+        _, _, pages, size, width = self.data.shape
+        own = self.layer * pages + table.take(numbers, mode="clip")
+        return self.data.reshape(-1, size, width).take(own, 0, mode="clip").reshape(-1, width)
 
 
 class Row(NamedTuple):
@@ -58,6 +71,9 @@ class Row(NamedTuple):
     starts: Int[Array, "Q"]  # the cached positions from this one
     length: Int[Array, ""]  # to before this one
     table: Int[Array, "W"]
+
+    def sees(self, positions: Int[Array, "n"]) -> Bool[Array, "Q n"]:
+        return (positions >= self.starts[:, None]) & (positions < self.length)
 
 
 class _Best(NamedTuple):
@@ -77,31 +93,72 @@ class _Best(NamedTuple):
 
 
 def choose(pages: Pages, rows: Row, weights: Float[Array, "B Q H"], *, count: int) -> Int[Array, "B Q K"]:
-    """The slots of the `count` best keys. A key's score is the weighted sum over heads of ReLU(query . key).
+    """The slots of the `count` best keys, best first.
 
     The cached keys are scored `count` at a time, up to the request's length.
     """
 
     def one_row(row: Row, weights: Array) -> Array:
-        def scored(keys: Array, visible: Array) -> Array:
-            by_head = jax.nn.relu(_product("qhd,nd->qhn", row.q, keys))
-            scores = (by_head * weights[..., None]).sum(1)
-            return jnp.where(visible, jnp.where(scores == 0, 0, scores), -jnp.inf)  # top_k ranks 0 above -0
+        scored = functools.partial(_scores, row.q, weights)
 
         def with_block(block: Array, best: _Best) -> _Best:
             positions = pages.own_position(block * count + jnp.arange(count))
-            visible = (positions >= row.starts[:, None]) & (positions < row.length)
+            visible = row.sees(positions)
             return best.with_later(scored(pages.read(row.table, positions), visible), positions)
 
         shape = (len(row.q), count)
         nothing = _Best(jnp.full(shape, -jnp.inf, jnp.float32), jnp.full(shape, -1, jnp.int32))
-        held = jnp.minimum(row.length, cdiv(row.length, pages.page_size) * pages.data.shape[3])
-        best = lax.fori_loop(0, cdiv(held, count), with_block, nothing)
+        best = lax.fori_loop(0, cdiv(pages.held(row.length), count), with_block, nothing)
         if pages.stripes > 1:
             best = best.of_all_stripes()
         return best.with_later(scored(row.pending, row.mask), row.length + jnp.arange(len(row.pending))).slots
 
     return _by_rows(one_row, rows, weights)
+
+
+def choose_unsorted(pages: Pages, rows: Row, weights: Float[Array, "B Q H"], *, count: int) -> Int[Array, "B Q K"]:
+    """The same keys as `choose` gives, in the order of their slots.
+
+    All of a row's scores are searched at once. Of a few fixed widths, that takes the least that holds the longest row.
+    """
+    size = pages.data.shape[3]
+    block_pages = cdiv(count, size)
+
+    def one_row(width: int, row: Row, weights: Array) -> Array:
+        def with_block(block: Array, scores: Array) -> Array:
+            first = block * block_pages * size
+            visible = row.sees(pages.own_position(first + jnp.arange(block_pages * size)))
+            keys = pages.read_pages(row.table, block * block_pages + jnp.arange(block_pages))
+            return lax.dynamic_update_slice_in_dim(scores, _scores(row.q, weights, keys, visible), first, 1)
+
+        queries = len(row.q)
+        unseen = jnp.full((queries, cdiv(width, block_pages) * block_pages * size), -jnp.inf, jnp.float32)
+        cached = lax.fori_loop(0, cdiv(pages.held(row.length), block_pages * size), with_block, unseen)
+        cached = cached[:, : width * size]
+        if pages.stripes > 1:
+            cached = lax.all_gather(cached.reshape(queries, width, size), CP, axis=2, tiled=True).reshape(queries, -1)
+        pending = _scores(row.q, weights, row.pending, row.mask)
+        found = indices_of_largest(jnp.concatenate([cached, pending], 1), count)
+        among_pending = found - cached.shape[1]
+        return jnp.where(among_pending < 0, found, row.length + among_pending)
+
+    widths = _widths(cdiv(_WIDER * count, pages.page_size), rows.table.shape[1])
+    branches = [functools.partial(_by_rows, functools.partial(one_row, width)) for width in widths]
+    too_narrow = jnp.array(widths[:-1], jnp.int32) * pages.page_size < rows.length.max()
+    return lax.switch(too_narrow.sum(), branches, rows, weights)
+
+
+def _widths(least: int, most: int) -> list[int]:
+    return [least, *_widths(_WIDER * least, most)] if least < most else [most]
+
+
+def _scores(
+    q: Float[Array, "Q H D"], weights: Float[Array, "Q H"], keys: Float[Array, "n D"], visible: Bool[Array, "Q n"]
+) -> Float[Array, "Q n"]:
+    """A key's score is the weighted sum over heads of ReLU(query . key)."""
+    by_head = jax.nn.relu(_product("qhd,nd->qhn", q, keys))
+    scores = (by_head * weights[..., None]).sum(1)
+    return jnp.where(visible, jnp.where(scores == 0, 0, scores), -jnp.inf)  # or 0 would rank above -0
 
 
 def attend(pages: Pages, rows: Row, slots: Int[Array, "B Q K"], *, scale: float) -> Float[Array, "B Q H D"]:

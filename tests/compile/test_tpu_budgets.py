@@ -26,6 +26,8 @@ pytestmark = pytest.mark.slow
 
 EXPERTS = {"experts_gather", "experts_up", "experts_down"}
 WIDEST_SORT = 2048  # a tree's candidates or a batch's nodes. The narrowest shard of a vocabulary here has 4,000
+INDEXER = {"index_topk": 2048, "index_n_heads": 64, "index_head_dim": 128}
+INDEXED = FAMILIES["deepseek-v3"] | INDEXER | {"model_type": "deepseek_v32"}
 
 
 def settings_of(name, folder, **options):
@@ -33,13 +35,13 @@ def settings_of(name, folder, **options):
         file, config = shallow(name, folder, 4 if "eagle" in name else 2)
         named = Settings.from_dict({key: value for key, value in config.items() if key not in ("version", "shapes")})
         return with_shapes(Settings.from_dict(vars(named) | options), str(file), named, folder)
-    config = (FAMILIES | PUBLISHED)[name] | {"num_hidden_layers": 2}
+    config = (FAMILIES | PUBLISHED | {"deepseek-v3.2": INDEXED})[name] | {"num_hidden_layers": 2}
     if name in PUBLISHED:
         (folder / "preprocessor_config.json").write_text(json.dumps({"max_pixels": 2**20}))
     if name == "deepseek-v3":
         config["quantization_config"] = DEEPSEEK["quantization_config"]
     (folder / "config.json").write_text(json.dumps(config))
-    return Settings(model_path=str(folder), context_length=8192, **options)
+    return Settings(model_path=str(folder), **{"context_length": 8192} | options)
 
 
 def over_budget(settings, chips):
@@ -100,6 +102,7 @@ NGRAM = CHAIN | {"speculative_algorithm": "NGRAM"}
         ("llama-70b-eagle3", "v6e:4x8", {"dp_size": 4, "max_running_requests": 48}, set()),
         ("deepseek-v3", "v5p:4x4x4", MTP | POD, EXPERTS | {"product_e4m3"}),
         ("qwen3-moe", "tpu7x:2x2x1", NGRAM | {"tp_size": 4, "cp_size": 2, "kv_cache_dtype": "fp8"}, EXPERTS),
+        exhaustive("deepseek-v3.2", "v5p:2x2x2", MTP | {"tp_size": 4, "cp_size": 2, "context_length": 65536}, EXPERTS),
         exhaustive("qwen3-8b-dspark", "v5e:1x1", {"tp_size": 1, "quantization": "int4"}, {"product_int4"}),
         exhaustive("qwen3-8b-dspark", "v5p:2x2x1", {"tp_size": 2, "dp_size": 2, "quantization": "fp8"}, set()),
         exhaustive("gpt-oss", "v6e:2x2", NGRAM | {"tp_size": 4, "ep_size": 4, "quantization": "int8"}, EXPERTS),

@@ -75,6 +75,6 @@ def test_a_tree_beside_tiles_matches_transformers_on_a_mesh(name, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss"])
+@pytest.mark.parametrize("name", ["deepseek-v3", "gpt-oss", "glm-5.2"])
 def test_so_do_the_interpreted_tpu_kernels_with_the_experts_in_groups(name, tmp_path):
     check_mixed_passes(name, tmp_path, page_size=16, kernels="interpret", ep_size=2)
