@@ -149,7 +149,8 @@ def test_hazard_11_each_node_counts_its_own_ancestors(engine, text):
     params += [{"repetition_penalty": value} for value in (3, 0.5)] + [{"custom_params": {"no_echo": [2, 30]}}]
     params += [{"temperature": 1.5, "frequency_penalty": -1, "presence_penalty": 1, "repetition_penalty": 1.3}]
     before, prompt = engine.stats().preemptions, engine.tokenizer.encode(text) or PROMPTS[4]
-    replies = run_and_check(engine, [prompt] * 10, [own | {"ignore_eos": True} for own in [*params, {}]])
+    long = {"ignore_eos": True, "max_new_tokens": 48}  # equal texts share pages, so shorter ones might all fit
+    replies = run_and_check(engine, [prompt] * 10, [own | long for own in [*params, {}]])
     assert len({tuple(reply["output_ids"]) for reply in replies}) > 4 and accepted(replies) > 10
     assert text or engine.stats().preemptions > before  # hazard 23: four of the longer requests do not fit
 
