@@ -13,7 +13,7 @@ import specjax
 from specjax import Engine, SamplingParams, Shape, check, make_mesh
 from specjax.layers.kv_cache import rounded_to_fp8
 from specjax.layers.packed import weight_format, without_fp8_rounding
-from tests.support import assistants
+from tests.support import assistants, direct
 from tests.support.checkpoints import BASE, FAMILIES, PROMPT, draw, model_shapes, save, save_model
 from tests.support.conformance import draft_path, outputs_of, prompts_of, target_of
 from tests.support.marks import exhaustive, slow
@@ -106,17 +106,16 @@ def test_pending_keys_are_rounded_as_a_conversion_rounds_them():
     np.testing.assert_array_equal(jax.jit(rounded_to_fp8)(values), wanted)
 
 
-@pytest.mark.parametrize(
-    "family, shards",
-    [slow("qwen3-yarn", 1), exhaustive("qwen3-yarn", 4), exhaustive("deepseek-v3", 2), exhaustive("minimax-m2", 2)],
-)
-def test_the_cache_holds_keys_in_the_checkpoints_units(family, shards, tmp_path):
-    """Keys have a scale for each head, and values one for the layer."""
-    config = BASE | FAMILIES[family] | {"num_hidden_layers": 1, "num_nextn_predict_layers": 0}
+def with_cache_scales(family, scales, **options):
+    """The config and the tensors of one layer."""
+    config = BASE | FAMILIES[family] | {"num_hidden_layers": 1, "num_nextn_predict_layers": 0} | options
     config["quantization_config"] = {"quant_method": "modelopt", "kv_cache_quant_algo": "FP8"}
-    scales = {"k": np.float32([0.011] if family == "deepseek-v3" else [[[0.011]], [[0.03]]]), "v": np.array(0.02, "f")}
     stored = {f"model.layers.0.self_attn.{letter}_scale": scale for letter, scale in scales.items()}
-    folder = save(tmp_path, config, draw(model_shapes(config)) | stored)
+    return config, draw(model_shapes(config)) | stored
+
+
+def read_in_units(folder, scales, shards):
+    """Checks what the FP8 cache holds. Returns the last stream with an exact cache, and with that one."""
 
     def prefill(**settings):
         with jax.set_mesh(make_mesh(tp=shards) if shards > 1 else None):
@@ -128,9 +127,36 @@ def test_the_cache_holds_keys_in_the_checkpoints_units(family, shards, tmp_path)
     assert held.dtype == jnp.float8_e4m3fn
     for plane, wanted, scale in zip(held, exact, scales.values(), strict=False):
         units = scale.ravel().repeat(plane.shape[-1] // scale.size)
-        np.testing.assert_allclose(np.float32(plane) * units, wanted, rtol=1 / 16, atol=1e-4)
+        saturated = wanted.clip(-448 * units, 448 * units)
+        np.testing.assert_allclose(np.float32(plane) * units, saturated, rtol=1 / 16, atol=1e-4)
+    return exact_stream, stream
+
+
+@pytest.mark.parametrize(
+    "family, shards", [slow("qwen3-yarn", 1), exhaustive("qwen3-yarn", 4), exhaustive("minimax-m2", 2)]
+)
+def test_the_cache_holds_keys_in_the_checkpoints_units(family, shards, tmp_path):
+    """Keys have a scale for each head, and values one for the layer."""
+    scales = {"k": np.float32([[[0.011]], [[0.03]]]), "v": np.array(0.02, "f")}
+    exact_stream, stream = read_in_units(save(tmp_path, *with_cache_scales(family, scales)), scales, shards)
     errors = np.linalg.norm(stream - exact_stream, axis=1) / np.linalg.norm(exact_stream, axis=1)
     assert 1e-3 < np.quantile(errors, 0.9) < 0.1  # a token or two may go to another expert
+
+
+@pytest.mark.exhaustive
+def test_a_latent_cache_is_rounded_in_the_units_of_its_keys(tmp_path):
+    """The latent serves as keys and as values, so the values' scale has no use."""
+    scales = {"k": np.float32([0.011]), "v": np.array(0.02, "f")}
+    config, tensors = with_cache_scales("deepseek-v3", scales, rope_scaling=None)
+    exact_stream, stream = read_in_units(save(tmp_path, config, tensors), scales, shards=2)
+
+    class Rounded(direct.Direct):
+        def as_cached(self, latent):
+            return np.float64((latent / scales["k"]).clip(-448, 448).astype(jnp.float8_e4m3fn)) * scales["k"]
+
+    _, after_the_layer, _ = Rounded(config, tensors).streams(PROMPT)
+    np.testing.assert_allclose(stream, after_the_layer, atol=2e-4)
+    assert np.abs(stream - exact_stream).max() > 0.01
 
 
 @pytest.mark.exhaustive

@@ -35,6 +35,9 @@ class Direct:
             y = np.concatenate([turned.real, turned.imag, y[..., 2 * half :]], -1)
         return y if kind == "q" else y.repeat(HEADS // KV_HEADS, 1)
 
+    def as_cached(self, latent):
+        return latent
+
     def expanded(self, name, x, positions):
         """MLA with no RoPE scaling, and every head's own keys and values."""
         rank, still, turning = (self.config[key] for key in ("kv_lora_rank", "qk_nope_head_dim", "qk_rope_head_dim"))
@@ -48,9 +51,9 @@ class Direct:
         else:
             q = self.linear(f"{name}.q_proj", x)
         q, low = q.reshape(len(x), HEADS, -1), self.linear(f"{name}.kv_a_proj_with_mqa", x)
-        kv = self.linear(f"{name}.kv_b_proj", self.norm(f"{name}.kv_a_layernorm", low[:, :rank]))
+        kv = self.linear(f"{name}.kv_b_proj", self.as_cached(self.norm(f"{name}.kv_a_layernorm", low[:, :rank])))
         k, v = np.split(kv.reshape(len(x), HEADS, -1), [still], -1)
-        k = np.concatenate([k, turn(low[:, None, rank:]).repeat(HEADS, 1)], -1)
+        k = np.concatenate([k, self.as_cached(turn(low[:, None, rank:])).repeat(HEADS, 1)], -1)
         return np.concatenate([q[..., :still], turn(q[..., still:])], -1), k, v
 
     def indexed(self, name, x):
