@@ -112,7 +112,8 @@ def _agrees(probe: Probe, backend: Backend) -> bool:
 def first_failure(backend: Backend) -> str | None:
     """What is wrong with this backend's kernels on the default device, or None. Lack of memory is raised."""
     wanted = {name: probe for name, probe in probes().items() if backend == "gpu" or name not in NOT_PORTABLE}
-    with ThreadPoolExecutor() as pool:  # whose threads compile side by side, and under no mesh
+    threads = 1 if backend == "tpu_interpret" else None  # the interpreter has one memory for all its kernels
+    with ThreadPoolExecutor(threads) as pool:  # whose threads compile side by side, and under no mesh
         verdicts = {name: pool.submit(_agrees, probe, backend) for name, probe in wanted.items()}
     for name, verdict in verdicts.items():
         try:

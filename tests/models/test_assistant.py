@@ -13,6 +13,8 @@ from tests.support.paths import DATA
 from tests.support.rounds import run_rounds
 
 REFERENCE = np.load(DATA / "assistants.npz")
+# Counts that some round must accept. In transformers, the second assistant's first draft is right at every position.
+ACCEPTED = {"gemma4-shared": {0, 1}, "gemma4-unified": {1, STEPS}}
 
 
 def save_pair(name, folder):
@@ -41,7 +43,7 @@ def test_drafts_and_accepted_lengths_match_transformers(name, tmp_path):
         np.testing.assert_allclose(tree.logits.max(1), REFERENCE[f"{name}/logits"][root], atol=2e-4)
         assert done.accepted == np.cumprod(drafts == ids[root + 1 : root + 1 + STEPS]).sum()
         root += int(done.counts)
-    assert {0, 1} <= {int(done.accepted) for _, done in rounds}
+    assert ACCEPTED[name] <= {int(done.accepted) for _, done in rounds}
 
 
 @pytest.mark.slow
