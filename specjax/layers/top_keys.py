@@ -121,31 +121,41 @@ def choose_unsorted(pages: Pages, rows: Row, weights: Float[Array, "B Q H"], *, 
 
     All of a row's scores are searched at once. Of a few fixed widths, that takes the least that holds the longest row.
     """
-    size = pages.data.shape[3]
-    block_pages = cdiv(count, size)
+    widths = _widths(cdiv(_WIDER * count, pages.page_size), rows.table.shape[1])  # in pages
 
-    def one_row(width: int, row: Row, weights: Array) -> Array:
-        def with_block(block: Array, scores: Array) -> Array:
-            first = block * block_pages * size
-            visible = row.sees(pages.own_position(first + jnp.arange(block_pages * size)))
-            keys = pages.read_pages(row.table, block * block_pages + jnp.arange(block_pages))
-            return lax.dynamic_update_slice_in_dim(scores, _scores(row.q, weights, keys, visible), first, 1)
+    def at_width(width: int) -> Callable[[], Array]:
+        one_row = functools.partial(_best_within, pages, width=width, count=count)
+        return lambda: _by_rows(one_row, rows, weights)
 
-        queries = len(row.q)
-        unseen = jnp.full((queries, cdiv(width, block_pages) * block_pages * size), -jnp.inf, jnp.float32)
-        cached = lax.fori_loop(0, cdiv(pages.held(row.length), block_pages * size), with_block, unseen)
-        cached = cached[:, : width * size]
-        if pages.stripes > 1:
-            cached = lax.all_gather(cached.reshape(queries, width, size), CP, axis=2, tiled=True).reshape(queries, -1)
-        pending = _scores(row.q, weights, row.pending, row.mask)
-        found = indices_of_largest(jnp.concatenate([cached, pending], 1), count)
-        among_pending = found - cached.shape[1]
-        return jnp.where(among_pending < 0, found, row.length + among_pending)
-
-    widths = _widths(cdiv(_WIDER * count, pages.page_size), rows.table.shape[1])
-    branches = [functools.partial(_by_rows, functools.partial(one_row, width)) for width in widths]
     too_narrow = jnp.array(widths[:-1], jnp.int32) * pages.page_size < rows.length.max()
-    return lax.switch(too_narrow.sum(), branches, rows, weights)
+    return lax.switch(too_narrow.sum(), [at_width(width) for width in widths])
+
+
+def _best_within(pages: Pages, row: Row, weights: Float[Array, "Q H"], *, width: int, count: int) -> Int[Array, "Q K"]:
+    """For a row whose cached keys lie in its first `width` pages."""
+    queries = len(row.q)
+    stripe_size = pages.data.shape[3]
+    block_pages = cdiv(count, stripe_size)
+    block_keys = block_pages * stripe_size
+
+    def with_block(block: Array, scores: Array) -> Array:
+        first = block * block_keys
+        positions = pages.own_position(first + jnp.arange(block_keys))
+        keys = pages.read_pages(row.table, block * block_pages + jnp.arange(block_pages))
+        of_block = _scores(row.q, weights, keys, row.sees(positions))
+        return lax.dynamic_update_slice_in_dim(scores, of_block, first, 1)
+
+    unseen = jnp.full((queries, cdiv(width, block_pages) * block_keys), -jnp.inf, jnp.float32)
+    live_blocks = cdiv(pages.held(row.length), block_keys)
+    cached = lax.fori_loop(0, live_blocks, with_block, unseen)
+    cached = cached[:, : width * stripe_size]
+    if pages.stripes > 1:
+        by_page = cached.reshape(queries, width, stripe_size)
+        cached = lax.all_gather(by_page, CP, axis=2, tiled=True).reshape(queries, -1)
+    pending = _scores(row.q, weights, row.pending, row.mask)
+    found = indices_of_largest(jnp.concatenate([cached, pending], 1), count)
+    among_pending = found - cached.shape[1]
+    return jnp.where(among_pending < 0, found, row.length + among_pending)
 
 
 def _widths(least: int, most: int) -> list[int]:
