@@ -6,6 +6,7 @@ columns of one expert past them, and reads from the choices themselves which exp
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,8 +19,8 @@ from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas import gpu_prefetch
 from kernels_pallas.experts import gpu_sorted
 from kernels_pallas.experts.gpu_columns import Columns
-from kernels_pallas.experts.gpu_stream import Operands, Stream
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, WARP, Ref, RowExchange, load_strip
+from kernels_pallas.gpu_stream import Stage, Stream, Streamed
 from kernels_pallas.linear.reference import normalise
 from kernels_pallas.quantised import Matrix
 
@@ -27,6 +28,8 @@ from kernels_pallas.quantised import Matrix
 _DOWN_BYTES = 6 << 20
 _AHEAD_BYTES = 3 << 20
 _COLUMNS = 128  # of the weight in one block, at most. It takes many small blocks to draw all of the bandwidth
+_DEPTH = SPAN
+_STAGES = 4  # steps in shared memory or on their way there. More were slower
 _LARGEST_CLUSTER = 8
 
 
@@ -61,6 +64,27 @@ def _places(choices: Ref, owner: Int[Array, ""], tokens: int) -> Int[Array, "64"
     return place
 
 
+def _streamed(
+    x: Float[Array, "tiles_or_1 T inputs"],
+    weight: Float[Array, "E inputs columns"],
+    columns: Columns,
+    gain: Float[Array, "inputs"] | None = None,
+) -> tuple[Streamed, list[Any]]:
+    """The operands, and the shared memory that they need."""
+    tiles, tokens, inputs = x.shape
+    depth = _DEPTH if inputs % _DEPTH == 0 else SPAN
+    stage = Stage(rows=tokens, depth=depth, panels=columns.panels, width=columns.width)
+    operands = Streamed(x.reshape(tiles, tokens, -1, depth), weight, None if gain is None else gain.astype(x.dtype))
+    return operands, stage.scratch(_STAGES, x.dtype, has_gain=gain is not None)
+
+
+def _stream(refs: Streamed, ring: Streamed, arrived: Ref, *, columns: Columns, owner: Int[Array, ""]) -> Stream:
+    """Of this block's tile of x, and its split of the owner's columns."""
+    tile = lax.axis_index("tile") * (refs.x.shape[0] > 1)  # a single tile of x serves every expert
+    own = Streamed(refs.x.at[tile], refs.weight.at[owner], refs.gain)
+    return Stream(own, ring, arrived, columns=columns.starts(lax.axis_index("split")))
+
+
 def _product(
     x: Float[Array, "tiles_or_1 T inputs"],
     weight: Float[Array, "E inputs columns"],
@@ -82,7 +106,7 @@ def _product(
     tiles = min(choices.size, experts)
     outputs = tiles * tokens if activate else choices.size
     columns = Columns.of(weight, panels=panels, most=_COLUMNS, rows=outputs)
-    operands = Operands.of(x, weight, gain)
+    operands, scratch = _streamed(x, weight, columns, gain)
     arrays, structure = jax.tree.flatten((operands, choices.reshape(-1), [] if bias is None else [bias], ahead))
 
     def kernel(*args: Ref) -> None:
@@ -91,14 +115,17 @@ def _product(
         tile = lax.axis_index("tile")
         split = lax.axis_index("split")
         owner, is_used = _owner(choices, tile, experts)
-        stream = Stream(refs, ring, arrived, columns=columns, owner=owner)
+        stream = _stream(refs, ring, arrived, columns=columns, owner=owner)
 
         @pl.when(is_used)
         def _used() -> None:
             stream.start()
             row = lanes.row_numbers()
             place = tile * tokens + row if activate else _places(choices, owner, tokens)
-            ys = stream.multiply(eps)
+            ys, squares = stream.multiply()
+            if gain is not None:
+                factors = lanes.widen(lax.rsqrt(squares * (1 / columns.inputs) + eps), columns.width)
+                ys = [y * factors for y in ys]
             if ahead is not None and activate:
                 gpu_prefetch.start_piece(ahead, owner, splits=columns.splits)
             elif ahead is not None:
@@ -109,7 +136,7 @@ def _product(
     return lanes.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((outputs, columns.total), x.dtype),
-        scratch_types=operands.scratch(columns),
+        scratch_types=scratch,
         grid=(tiles, columns.splits),
         grid_names=("tile", "split"),
         approx_math=True,
@@ -190,7 +217,7 @@ def mix_experts(
     rows = _first_product(x, choices, weights, bias=up_bias, activate=activate, gain=gain, eps=eps)
     tiles = choices.size
     columns = Columns.of(down, panels=1, most=_COLUMNS, rows=1)
-    operands = Operands.of(rows, down)
+    operands, scratch = _streamed(rows, down, columns)
     following = gpu_prefetch.first_read(ahead, _AHEAD_BYTES)
     bias = [] if down_bias is None else [down_bias]
     arrays, structure = jax.tree.flatten((operands, choices, shares.astype(jnp.float32), bias, residual, following))
@@ -206,12 +233,12 @@ def mix_experts(
         split = lax.axis_index("split")
         chosen = choices[0, tile]
         owner = jnp.clip(chosen, 0, len(down) - 1)  # every block must reach the exchange
-        stream = Stream(refs, ring, arrived, columns=columns, owner=owner)
+        stream = _stream(refs, ring, arrived, columns=columns, owner=owner)
         stream.start()
         place = pl.ds(pl.multiple_of(split * columns.width, columns.width), columns.width)
         added = 0 if residual is None else load_strip(residual.at[0, place])
         share = lanes.per_row(shares[0, tile], jnp.float32)
-        sums = stream.multiply()
+        sums, _ = stream.multiply()
         (y,) = columns.biased(sums, bias=bias, owner=owner, split=split)
         if following is not None:
             gpu_prefetch.start(following, tiles=tiles, splits=columns.splits)
@@ -231,7 +258,7 @@ def mix_experts(
     return lanes.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct(x.shape, x.dtype),
-        scratch_types=[*operands.scratch(columns), inbox],
+        scratch_types=[*scratch, inbox],
         grid=(columns.splits,),
         grid_names=("split",),
         cluster=(tiles,),

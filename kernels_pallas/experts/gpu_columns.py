@@ -43,14 +43,14 @@ class Columns:
     def accumulators(self) -> list[Any]:
         return [plgpu.ACC((TILE_ROWS, self.width), jnp.float32)] * self.panels
 
-    def _starts(self, split: Int[Array, ""]) -> list[Int[Array, ""]]:
+    def starts(self, split: Int[Array, ""]) -> list[Int[Array, ""]]:
         first = split * self.width
         return [pl.multiple_of(first + panel * self.total, SPAN) for panel in range(self.panels)]
 
     def fetch(self, weight: Ref, stage: Ref, arrived: Ref, *, owner: Array, split: Array, step: Array) -> None:
         """Starts one copy for each panel, from a weight [E * inputs, columns]."""
         depth = pl.multiple_of(owner * self.inputs + step * SPAN, SPAN)
-        for panel, start in enumerate(self._starts(split)):
+        for panel, start in enumerate(self.starts(split)):
             plgpu.copy_gmem_to_smem(weight.at[pl.ds(depth, SPAN), pl.ds(start, self.width)], stage.at[panel], arrived)
 
     def biased(
@@ -58,7 +58,7 @@ class Columns:
     ) -> Sequence[Float[Array, "64 width"]]:
         if not bias:
             return sums
-        offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in self._starts(split)]
+        offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in self.starts(split)]
         return [y + lanes.gather_rows(bias[0], at, self.width) for y, at in zip(sums, offsets, strict=True)]
 
     def store(
@@ -76,4 +76,4 @@ class Columns:
         """Adds the bias, if there is one, and stores each live row in the row of `out` that `place` names."""
         sums = self.biased(sums, bias=bias, owner=owner, split=split)
         y = activate(*sums) if activate else sums[0]
-        lanes.scatter_rows(out, place * self.total + self._starts(split)[0], y.astype(out.dtype), live=live)
+        lanes.scatter_rows(out, place * self.total + self.starts(split)[0], y.astype(out.dtype), live=live)

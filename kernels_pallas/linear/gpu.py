@@ -21,6 +21,7 @@ from jaxtyping import Array, Float
 from kernels_pallas import chip, gpu_packed, gpu_prefetch
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, Ref, RowExchange, load_strip
+from kernels_pallas.gpu_stream import Stage, Stream, Streamed
 from kernels_pallas.linear.gpu_low_rank import expanding, shrink
 from kernels_pallas.linear.low_rank import LowRank
 from kernels_pallas.linear.reference import Activation
@@ -33,7 +34,6 @@ _MOST_FP8_ROWS = 32  # beyond which the FP8 tensor cores are faster, if the weig
 # Of the next weight, to prefetch. More gained nothing, and delays the loads that follow.
 _AHEAD_BYTES = 3 << 20
 _AHEAD_OF_ATTENTION_BYTES = 8 << 20
-_PADDING = 8  # after each row of x in shared memory, which puts successive rows in different banks
 
 
 @dataclass(frozen=True)
@@ -61,14 +61,9 @@ def tuning_for(rows: int, inputs: int, columns: int, widths: Sequence[int]) -> T
     _, minus_splits, width = max(fitting, default=(0, -1, 128))
     splits = -minus_splits
     depth = 2 * SPAN if width == SPAN and inputs % (splits * 2 * SPAN) == 0 else SPAN
-    stage_bytes = 2 * (depth * width + _padded_rows(rows) * (depth + _PADDING))
+    stage_bytes = Stage(rows=rows, depth=depth, panels=1, width=width).bytes
     free_bytes = _SHARED_BYTES - 4 * math.prod(RowExchange.inbox_shape(rows, width, splits))
     return Tuning(width, depth, splits, stages=min(4 if width <= 128 else 3, free_bytes // stage_bytes))
-
-
-def _padded_rows(rows: int) -> int:
-    """Of x in shared memory. The unused rows of a wgmma repeat the last, and zeros there draw less power."""
-    return min(rows // 8 * 8 + 8, TILE_ROWS)
 
 
 def suits(x: Float[Array, "T inputs"], weight: Matrix) -> bool:
@@ -85,63 +80,6 @@ class Operands(NamedTuple):
     weight: Any
     gain: Any  # or None
     bias: Any  # or None
-
-
-class _Stream:
-    """One block's share of the operands, and the ring of buffers it passes through."""
-
-    def __init__(self, refs: Operands, ring: Operands, arrived: Ref, columns: list[Array], tuning: Tuning):
-        self.refs = refs
-        self.ring = ring
-        self.arrived = arrived
-        self.columns = columns
-        self.tuning = tuning
-        self.steps = refs.x.shape[1] // tuning.splits
-        self.first = lax.axis_index("split") * self.steps
-        self.depth, self.width = ring.weight.shape[-2:]
-
-    def fetch(self, step: Array) -> None:
-        stage = lax.rem(step, self.tuning.stages)
-        arrived = self.arrived.at[stage]
-        inputs = pl.ds(pl.multiple_of((self.first + step) * self.depth, self.depth), self.depth)
-        for panel, column in enumerate(self.columns):
-            weights = self.refs.weight.at[inputs, pl.ds(column, self.width)]
-            plgpu.copy_gmem_to_smem(weights, self.ring.weight.at[stage, panel], arrived)
-        # TMA fills what lies outside x with zeros. The start is traced only to get past Pallas's bounds check.
-        rows, depth = (pl.ds(0 * step, size) for size in self.ring.x.shape[1:])
-        plgpu.copy_gmem_to_smem(self.refs.x.at[rows, self.first + step, depth], self.ring.x.at[stage], arrived)
-        if self.refs.gain is not None:
-            plgpu.copy_gmem_to_smem(self.refs.gain.at[inputs], self.ring.gain.at[stage], arrived)
-
-    def multiply(self) -> tuple[list[Float[Array, "64 width"]], Float[Array, "64"]]:
-        """This block's part of the products, and of the sums of squares of x."""
-        offsets = jnp.minimum(lanes.row_numbers(), self.ring.x.shape[1] - 1) * self.ring.x.shape[2]
-        stages = self.tuning.stages
-
-        def step(sums: tuple[Ref, ...], index: Array, squares: Array) -> Array:
-            stage = lax.rem(index, stages)
-            plgpu.barrier_wait(self.arrived.at[stage])
-            scaled = x = lanes.gather_rows(self.ring.x.at[stage], offsets, self.depth)
-            if self.refs.gain is not None:
-                scaled *= lanes.gather_rows(self.ring.gain.at[stage], lanes.per_row(0, jnp.int32), self.depth)
-            for panel, out in enumerate(sums):
-                plgpu.wgmma(out, scaled, self.ring.weight.at[stage, panel])
-            if self.refs.gain is not None:
-                squares += jnp.square(x.astype(jnp.float32)).sum(1)
-            plgpu.wgmma_wait(0)
-
-            @pl.when(index + stages < self.steps)
-            def _refill() -> None:
-                lanes.sync_block()  # every warp has finished with the buffers
-                self.fetch(index + stages)
-
-            return squares
-
-        def run(*sums: Ref) -> tuple[list[Array], Array]:
-            squares = lax.fori_loop(0, self.steps, functools.partial(step, sums), lanes.per_row(0, jnp.float32))
-            return [out[...] for out in sums], squares
-
-        return pl.run_scoped(run, *(plgpu.ACC((TILE_ROWS, self.width), jnp.float32) for _ in self.columns))
 
 
 def product(
@@ -186,26 +124,23 @@ def product(
     columns = weight.shape[1]
     tuning = tuning_for(rows, inputs, columns, widths)
     width = tuning.width // panels
-    depth = tuning.depth
-    stages = tuning.stages
-    copies = panels + 1  # that fill a stage: the weight's panels, x, and any gain
-    if gain is not None:
-        copies += 1
-    operands = Operands(x.reshape(rows, -1, depth), weight, None if gain is None else gain.astype(x.dtype), bias)
-    arrays, structure = jax.tree.flatten((operands, extras, ahead))
+    stage = Stage(rows=rows, depth=tuning.depth, panels=panels, width=width)
+    streamed = Streamed(x.reshape(rows, -1, tuning.depth), weight, None if gain is None else gain.astype(x.dtype))
+    arrays, structure = jax.tree.flatten((streamed, bias, extras, ahead))
 
     def kernel(*args: Ref) -> None:
-        refs, extra_refs, ahead_refs = jax.tree.unflatten(structure, args[: len(arrays)])
-        *outputs, x_ring, weight_ring, gain_ring, arrived, inbox = args[len(arrays) :]
+        refs, bias_ref, extra_refs, ahead_refs = jax.tree.unflatten(structure, args[: len(arrays)])
+        *outputs, ring, arrived, inbox = args[len(arrays) :]
         starts = [lax.axis_index("tile") * width + panel * columns // panels for panel in range(panels)]
         starts = [pl.multiple_of(start, width) for start in starts]
-        stream = _Stream(refs, Operands(x_ring, weight_ring, gain_ring, None), arrived, starts, tuning)
-        exchange = RowExchange(inbox, lax.axis_index("split"))
-        pl.loop(0, min(stages, stream.steps))(stream.fetch)
+        split = lax.axis_index("split")
+        stream = Stream(refs, ring, arrived, columns=starts, share=split, shares=tuning.splits)
+        exchange = RowExchange(inbox, split)
+        stream.start()
         owned = exchange.owned_rows()
         place = pl.ds(starts[0], width)
         finishers = [epilogue(jnp.minimum(row, rows - 1), place, extra_refs, *outputs) for row in owned]
-        biases = [0 if bias is None else load_strip(refs.bias.at[pl.ds(start, width)]) for start in starts]
+        biases = [0 if bias is None else load_strip(bias_ref.at[pl.ds(start, width)]) for start in starts]
         sums, squares = stream.multiply()
         if ahead is not None:
             gpu_prefetch.start(ahead_refs, tiles=columns // tuning.width, splits=tuning.splits)
@@ -224,10 +159,7 @@ def product(
         kernel,
         out_type=out_type,
         scratch_types=[
-            plgpu.SMEM((stages, _padded_rows(rows), depth + _PADDING), x.dtype),
-            plgpu.SMEM((stages, panels, depth, width), x.dtype, transforms=lanes.WGMMA_OPERAND),
-            plgpu.SMEM((stages, depth), x.dtype),
-            plgpu.Barrier(num_arrivals=copies, num_barriers=stages),
+            *stage.scratch(tuning.stages, x.dtype, has_gain=gain is not None),
             plgpu.SMEM(RowExchange.inbox_shape(rows, tuning.width, tuning.splits), jnp.float32),
         ],
         grid=(columns // tuning.width,),
