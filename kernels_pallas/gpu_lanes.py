@@ -4,6 +4,7 @@ Every kernel is lowered with lane semantics, where a scalar is a register of eac
 from `thread_index()` therefore differs between threads, and so do the addresses and branches that follow it.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -132,6 +133,41 @@ def ceil_div(x: Int[Array, ""], divisor: int) -> Int[Array, ""]:
 
 def row_numbers() -> Int[Array, "64"]:
     return plgpu.broadcasted_iota(jnp.int32, (TILE_ROWS,), 0, layout=PER_ROW)
+
+
+def own_rows() -> list[Int[Array, ""]]:
+    """The upper and the lower row of a tile in which this thread has values."""
+    warp, lane = warp_and_lane()
+    upper = 16 * (warp & (_WARPS - 1)) + (lane >> 2)
+    return [upper, upper + 8]
+
+
+def store_rows(
+    ref: Ref, offsets: Sequence[Int[Array, ""]], tile: Float[Array, "64 width"], *, live: Sequence[Bool[Array, ""]]
+) -> None:
+    """As `scatter_rows`, for 16-bit values in global memory. `offsets` and `live` are for this thread's `own_rows`.
+
+    A thread has 4 bytes of every 16 in a row, and memory takes such stores slowly. So the four lanes of a row first
+    transpose their pairs, in two rounds of swaps, and each then stores 16 bytes.
+    """
+    quarter = lane_index() & 3
+    text = ".reg .b64 at<2>; .reg .b32 pair<4>, swapped; .reg .pred live<2>, side<3>;"
+    for half in range(2):
+        text += f"mad.wide.s32 at{half}, ${1 + half}, 2, $0; setp.ne.b32 live{half}, ${3 + half}, 0;"
+    for bit in (1, 2):
+        text += f"and.b32 swapped, $5, {bit}; setp.ne.b32 side{bit}, swapped, 0;"
+    for column, half in itertools.product(range(0, tile.shape[1], 32), range(2)):
+        for index in range(4):
+            text += f"mov.b32 pair{index}, ${6 + column // 4 + 2 * index + half};"
+        for low, high in ((0, 1), (2, 3), (0, 2), (1, 3)):
+            bit = high - low
+            text += f"selp.b32 swapped, pair{low}, pair{high}, side{bit};"
+            text += f"shfl.sync.bfly.b32 swapped, swapped, {bit}, 31, -1;"
+            text += f"selp.b32 pair{low}, swapped, pair{low}, side{bit};"
+            text += f"selp.b32 pair{high}, pair{high}, swapped, side{bit};"
+        text += f"@live{half} st.global.v4.b32 [at{half} + {2 * column}], {{pair0, pair1, pair2, pair3}};"
+    starts = [offset + 8 * quarter for offset in offsets]
+    ptx(text, ref, *starts, *(own.astype(jnp.int32) for own in live), quarter, tile)
 
 
 def per_row(value: Any, dtype: Any) -> Shaped[Array, "64"]:

@@ -36,7 +36,7 @@ PER_ROW = TILE.reduce(1)
 STRIP = plgpu.Layout.TILED(
     plgpu.Tiling(((2 * WARP,), (2,))), warp_dims=(plgpu.Replicated(4),), lane_dims=(-2,), vector_dim=-1
 )
-_COLLECTIVE = re.compile(r"\bbar(rier)?\.|\.aligned")  # instructions that threads must reach together
+_COLLECTIVE = re.compile(r"\b(bar|barrier|shfl)\.|\.aligned")  # instructions that threads must reach together
 
 
 def kernel(

@@ -1,4 +1,4 @@
-"""Streams a block's part of a 16-bit weight past at most 64 rows, on Hopper GPUs. Dense and expert products share it."""
+"""Streams a block's part of a 16-bit weight, dense or an expert's, past at most 64 rows on Hopper GPUs."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass

@@ -130,8 +130,10 @@ def _product(
                 gpu_prefetch.start_piece(ahead, owner, splits=columns.splits)
             elif ahead is not None:
                 gpu_prefetch.start(ahead, tiles=tiles, splits=columns.splits)
-            live = (place >= 0) & (row < tokens)
-            columns.store(out, ys, bias=bias, owner=owner, split=split, activate=activate, place=place, live=live)
+            sums = columns.biased(ys, bias=bias, owner=owner, split=split)
+            y = activate(*sums) if activate else sums[0]
+            offsets = place * columns.total + split * columns.width
+            lanes.scatter_rows(out, offsets, y.astype(out.dtype), live=(place >= 0) & (row < tokens))
 
     return lanes.kernel(
         kernel,

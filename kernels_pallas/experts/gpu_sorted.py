@@ -1,13 +1,12 @@
 """The grouped products for many tokens on Hopper GPUs, in Mosaic GPU.
 
-One launch lists each expert's choices. A block of a product then has a tile of such a list, 64 rows for each of its
-warpgroups, and streams some columns of the expert past them. A tile is large enough that most experts are read once.
-Rows are gathered on their way to shared memory, and both products store theirs in the order of the choices.
+A job is a tile of one expert's choices, with some columns of that expert. A tile is large enough that most experts are
+read once. A block stays on its multiprocessor and takes one job after another. One warpgroup fetches, and gathers the
+rows on their way to shared memory. The others multiply 64 rows each, and store them in the order of the choices.
 """
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import jax
@@ -17,115 +16,165 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxtyping import Array, Float, Int
 
+from kernels_pallas import chip
 from kernels_pallas import gpu_lanes as lanes
 from kernels_pallas.experts.gpu_columns import Columns
-from kernels_pallas.experts.tiles import most_tiles
+from kernels_pallas.experts.gpu_lists import Lists, list_choices
 from kernels_pallas.gpu_lanes import SPAN, TILE_ROWS, WARPGROUP, Ref
-from kernels_pallas.rounding import cdiv
 
-_LOADS = 16  # choices that a thread reads at a time
-_ROWS_A_PASS = WARPGROUP // 8  # of a warpgroup's gather, in which a thread copies 16 of a row's 128 bytes
-_BARRIER = 8  # a hardware barrier that Mosaic does not use
-
-
-@dataclass(frozen=True)
-class Tuning:
-    warpgroups: int
-    columns: int  # of the weight in one block, at most
-    stages: int  # steps in shared memory or on their way there
+_MULTIPLIERS = 3  # warpgroups
+_ROWS = _MULTIPLIERS * TILE_ROWS
+_COLUMNS = 256  # of the weight in one job, at most
+_STAGES = 4  # steps in shared memory or on their way there
+_ROWS_A_PASS = WARPGROUP // 8  # of the gather, in which a thread copies 16 of a row's 128 bytes
 
 
-def tuning_for(mean_load: float) -> Tuning:
-    """By the rows that an expert has on average."""
-    if mean_load <= 32:
-        return Tuning(warpgroups=1, columns=256, stages=2)
-    return Tuning(warpgroups=3, columns=256, stages=4)
+class _Ring(NamedTuple):
+    x: tuple[Ref, Ref]  # [stages, multipliers, 64, SPAN]: the view that copies land in, and the one that wgmma reads
+    weight: Ref  # [stages, panels, SPAN, width]
+    filled: Ref
+    emptied: Ref
 
 
-class _Tiles(NamedTuple):
-    """Choice k of token t has the number t * K + k."""
-
-    numbers: Int[Array, "E*T"]  # each expert's choices, and then room for more
-    owners: Int[Array, "tiles"]  # each tile's expert
-    firsts: Int[Array, "tiles"]  # where its choices begin among the numbers
-    sizes: Int[Array, "tiles"]  # its rows; none if it is not used
+class _Job(NamedTuple):
+    owner: Int[Array, ""]
+    split: Int[Array, ""]  # of the owner's columns
+    first: Int[Array, ""]  # where its choices begin in the lists
+    size: Int[Array, ""]
 
 
-def _list_choices(choices: Int[Array, "T K"], experts: int) -> tuple[Int[Array, "E*T"], Int[Array, "E"]]:
-    """Each expert's choices, in any order, and how many they are. A block looks through all for one expert's."""
-    tokens = len(choices)
-    batch = _LOADS * WARPGROUP
-    flat = jnp.pad(choices.reshape(-1), (0, -choices.size % batch), constant_values=-1)
+class _Jobs:
+    """Those of this block."""
 
-    def kernel(flat: Ref, numbers: Ref, counts: Ref, counter: Ref) -> None:
-        expert = lax.axis_index("expert")
-        thread = lanes.thread_index()
-        counter[0] = jnp.int32(0)
-        lanes.sync_block()
+    def __init__(self, lists: Lists, columns: Columns, *, blocks: int):
+        self.columns = columns
+        self.steps = columns.inputs // SPAN  # of each job
+        self._lists = lists
+        self._blocks = blocks
+        self._first = lax.axis_index("block")
+        self.count = lanes.ceil_div(jnp.maximum(lists.used[0] * columns.splits - self._first, 0), blocks)
 
-        def note(number: Array) -> None:
-            (place,) = lanes.ptx("atom.shared.add.s32 $0, [$1], 1;", lanes.shared_address(counter), results=[jnp.int32])
-            numbers[expert * tokens + jnp.minimum(place, tokens - 1)] = number
+    def at(self, turn: Array) -> _Job:
+        index = self._first + turn * self._blocks
+        tile = lax.div(index, self.columns.splits)
+        split = lax.rem(index, self.columns.splits)
+        lists = self._lists
+        return _Job(owner=lists.owners[tile], split=split, first=lists.firsts[tile], size=lists.sizes[tile])
 
-        @pl.loop(0, flat.shape[0] // batch)
-        def _look(index: Array) -> None:
-            first = index * batch + thread
-            offsets = range(0, batch, WARPGROUP)
-            for offset, chosen in zip(offsets, lanes.load_bits(flat, first, offsets), strict=True):
-                pl.when(chosen == expert)(functools.partial(note, first + offset))
-
-        lanes.sync_block()
-        counts[expert] = jnp.minimum(counter[0], tokens)
-
-    return lanes.kernel(
-        kernel,
-        out_type=(jax.ShapeDtypeStruct((experts * tokens,), jnp.int32), jax.ShapeDtypeStruct((experts,), jnp.int32)),
-        scratch_types=[plgpu.SMEM((4,), jnp.int32)],
-        grid=(experts,),
-        grid_names=("expert",),
-        approx_math=True,
-        kernel_name="experts_list",
-    )(flat)
-
-
-def _tiles(choices: Int[Array, "T K"], experts: int, rows: int) -> _Tiles:
-    numbers, counts = _list_choices(choices, experts)
-    expert = jnp.arange(experts)
-    tiles_before = jnp.where(expert < expert[:, None], cdiv(counts, rows), 0).sum(1)
-    skipped = (jnp.arange(most_tiles(choices, experts, rows))[:, None] - tiles_before) * rows
-    owns = (skipped >= 0) & (skipped < counts)
-    fields = (expert, expert * len(choices) + skipped, jnp.minimum(counts - skipped, rows))
-    return _Tiles(numbers, *(jnp.where(owns, field, 0).sum(1) for field in fields))
+    def choice(self, job: _Job, row: Array) -> Int[Array, ""]:
+        """The number of the choice that a row serves. Rows past the job's size repeat its last."""
+        return self._lists.numbers[job.first + jnp.minimum(row, job.size - 1)]
 
 
 class _Gather:
-    """A warpgroup's rows of x on their way to shared memory. Those past the tile's size are zeros."""
+    """This thread's part of a job's rows of x. Zeros fill up the last 64, as they draw less power in a wgmma."""
 
-    def __init__(self, x: Ref, ring: Ref, *, source_of: Callable[[Array], Array], size: Array):
-        self.x = x
-        self.stage_bytes = 2 * ring.shape[1] * TILE_ROWS * SPAN
+    def __init__(self, x: Ref, landing: Ref, *, source_of: Callable[[Array], Array], size: Array):
         thread = lanes.thread_index() & (WARPGROUP - 1)
         chunk = thread & 7
-        first = lax.axis_index("warpgroup") * TILE_ROWS + (thread >> 3)
-        rows = [first + later for later in range(0, TILE_ROWS, _ROWS_A_PASS)]
-        self.offsets = [source_of(jnp.minimum(row, size - 1)) * x.shape[1] + 8 * chunk for row in rows]
-        self.sizes = [jnp.where(row < size, 16, 0) for row in rows]
-        self.address = lanes.shared_address(ring, lanes.SWIZZLED) + lanes.swizzled(first, chunk)
+        self.x = x
+        self.size = size
+        self.top = thread >> 3
+        self.offsets = [source_of(self.top + row) * x.shape[1] + 8 * chunk for row in range(0, _ROWS, _ROWS_A_PASS)]
+        self.address = lanes.shared_address(landing, lanes.SWIZZLED) + lanes.swizzled(self.top, chunk)
 
     def start(self, step: Array, stage: Array) -> None:
-        text = ".reg .b64 at; mad.wide.s32 at, $1, 2, $0; cp.async.cg.shared.global [$2], [at], 16, $3;"
-        for index, (offset, size) in enumerate(zip(self.offsets, self.sizes, strict=True)):
-            address = self.address + stage * self.stage_bytes + index * (2 * _ROWS_A_PASS * SPAN)
-            lanes.ptx(text, self.x, offset + step * SPAN, address, size)
+        row_bytes = 2 * SPAN
+        text = ".reg .b64 column, at; .reg .b32 bytes; .reg .pred live, read; mad.wide.s32 column, $1, 2, $0;"
+        for index, row in enumerate(range(0, _ROWS, _ROWS_A_PASS)):
+            text += f"setp.gt.s32 live, $3, {row}; selp.b32 bytes, 16, 0, live;"
+            text += f"setp.gt.s32 read, $4, {row // TILE_ROWS * TILE_ROWS}; mad.wide.s32 at, ${5 + index}, 2, column;"
+            text += f"@read cp.async.cg.shared.global [$2 + {row * row_bytes}], [at], 16, bytes;"
+        text += "cp.async.commit_group;"
+        address = self.address + stage * (_ROWS * row_bytes)
+        lanes.ptx(text, self.x, step * SPAN, address, self.size - self.top, self.size, *self.offsets)
 
-    @staticmethod
-    def end_step() -> None:
-        lanes.ptx("cp.async.commit_group;")
 
-    @staticmethod
-    def wait(in_flight: int) -> None:
-        """For this thread's copies of all but the latest steps, which wgmma may then read."""
+def _fetch(x: Ref, weight: Ref, ring: _Ring, jobs: _Jobs, *, choices_a_row: int) -> None:
+    plgpu.set_max_registers(32, action="decrease")
+    landing, _ = ring.x
+
+    def hand_over(index: Array, *, in_flight: int) -> None:
+        """Waits for the rows of a step, which wgmma may then read. The weight's copies report by themselves."""
         lanes.ptx(f"cp.async.wait_group {in_flight}; fence.proxy.async.shared::cta;")
+        plgpu.barrier_arrive(ring.filled.at[lax.rem(index, _STAGES)])
+
+    @pl.loop(0, jobs.count)
+    def _job(turn: Array) -> None:
+        job = jobs.at(turn)
+        gather = _Gather(x, landing, source_of=lambda row: lax.div(jobs.choice(job, row), choices_a_row), size=job.size)
+
+        @pl.loop(0, jobs.steps)
+        def _step(step: Array) -> None:
+            index = turn * jobs.steps + step
+            stage = lax.rem(index, _STAGES)
+            pl.when(index >= _STAGES)(lambda: plgpu.barrier_wait(ring.emptied.at[stage]))
+            inputs = pl.ds(pl.multiple_of(step * SPAN, SPAN), SPAN)
+            for panel, column in enumerate(jobs.columns.starts(job.split)):
+                strip = weight.at[job.owner, inputs, pl.ds(column, jobs.columns.width)]
+                plgpu.copy_gmem_to_smem(strip, ring.weight.at[stage, panel], ring.filled.at[stage])
+            gather.start(step, stage)
+            pl.when(index > 0)(lambda: hand_over(index - 1, in_flight=1))
+
+    pl.when(jobs.count > 0)(lambda: hand_over(jobs.count * jobs.steps - 1, in_flight=0))
+
+
+def _each_step(ring: _Ring, first: Array, steps: int, use: Callable[[Array], None]) -> None:
+    """Has `use` take each stage between its filling and its release."""
+
+    @pl.loop(first, first + steps)
+    def _step(index: Array) -> None:
+        stage = lax.rem(index, _STAGES)
+        plgpu.barrier_wait(ring.filled.at[stage])
+        use(stage)
+        plgpu.barrier_arrive(ring.emptied.at[stage])
+
+
+def _sums(ring: _Ring, first: Array, steps: int) -> list[Float[Array, "64 width"]]:
+    """This warpgroup's rows of one job, for each panel."""
+    _, x = ring.x
+    _, panels, _, width = ring.weight.shape
+    # ptxas refuses a wgmma of 256 columns in a block of four warpgroups, whatever their share of the registers.
+    pieces = 2 if width == _COLUMNS else 1
+    strips = [pl.ds(piece * width // pieces, width // pieces) for piece in range(pieces)]
+
+    def run(sums: list[list[Ref]]) -> list[Array]:
+        def multiply(stage: Array) -> None:
+            rows = x.at[stage, lax.axis_index("warpgroup")]
+            for panel in range(panels):
+                for into, strip in zip(sums[panel], strips, strict=True):
+                    plgpu.wgmma(into, rows, ring.weight.at[stage, panel, :, strip])
+            plgpu.wgmma_wait(0)
+
+        _each_step(ring, first, steps, multiply)
+        return [jnp.concatenate([into[...] for into in of_panel], axis=1) for of_panel in sums]
+
+    return pl.run_scoped(run, [[plgpu.ACC((TILE_ROWS, width // pieces), jnp.float32)] * pieces] * panels)
+
+
+def _multiply(
+    out: Ref, ring: _Ring, jobs: _Jobs, *, bias: Sequence[Ref], activate: Callable[..., Array] | None
+) -> None:
+    plgpu.set_max_registers(160, action="increase")
+    columns = jobs.columns
+    top = lax.axis_index("warpgroup") * TILE_ROWS
+
+    @pl.loop(0, jobs.count)
+    def _job(turn: Array) -> None:
+        job = jobs.at(turn)
+        first = turn * jobs.steps
+
+        def work() -> None:
+            rows = [top + row for row in lanes.own_rows()]
+            offsets = [jobs.choice(job, row) * columns.total + job.split * columns.width for row in rows]
+            sums = columns.biased(_sums(ring, first, jobs.steps), bias=bias, owner=job.owner, split=job.split)
+            y = activate(*sums) if activate else sums[0]
+            lanes.store_rows(out, offsets, y.astype(out.dtype), live=[row < job.size for row in rows])
+
+        def keep_pace() -> None:
+            _each_step(ring, first, jobs.steps, lambda _: None)
+
+        lax.cond(top < job.size, work, keep_pace)
 
 
 def _product(
@@ -133,80 +182,43 @@ def _product(
     weight: Float[Array, "E inputs columns"],
     *,
     bias: Float[Array, "E columns"] | None,
-    tiles: _Tiles,
+    lists: Lists,
     choices: int,
     activate: Callable[..., Array] | None,
-    tuning: Tuning,
     panels: int = 1,
 ) -> Float[Array, "choices width"]:
     """x has a row for each token, or for each choice. Only the rows of choices that some tile has are written."""
-    columns = Columns.of(weight, panels=panels, most=tuning.columns, rows=choices)
-    steps = x.shape[1] // SPAN
-    stages = tuning.stages
+    columns = Columns.of(weight, panels=panels, most=_COLUMNS, rows=choices)
+    blocks = min(chip.multiprocessors(), len(lists.owners) * columns.splits)
+    arrays, structure = jax.tree.flatten((x, weight, lists, [] if bias is None else [bias]))
 
-    def kernel(x: Ref, weight: Ref, *rest: Ref) -> None:
-        numbers, owners, firsts, sizes, *bias, out, (x_landing, x_ring), weight_ring, arrived = rest
-        tile = lax.axis_index("tile")
-        split = lax.axis_index("split")
-        group = lax.axis_index("warpgroup")
-        owner, first, size = (field[tile] for field in (owners, firsts, sizes))
+    def kernel(*args: Ref) -> None:
+        *inputs, out, ring = args
+        x, weight, lists, bias = jax.tree.unflatten(structure, inputs)
+        jobs = _Jobs(lists, columns, blocks=blocks)
+        lax.cond(
+            lax.axis_index("warpgroup") == _MULTIPLIERS,
+            lambda: _fetch(x, weight, ring, jobs, choices_a_row=choices // x.shape[0]),
+            lambda: _multiply(out, ring, jobs, bias=bias, activate=activate),
+        )
 
-        def source_of(row: Array) -> Array:
-            return lax.div(numbers[first + row], choices // x.shape[0])
-
-        def multiply(*sums: Ref) -> list[Array]:
-            gather = _Gather(x, x_landing, source_of=source_of, size=size)
-            threads = lanes.ceil_div(size, TILE_ROWS) * WARPGROUP
-
-            def fetch(step: Array) -> None:
-                stage = lax.rem(step, stages)
-
-                @pl.when(step < steps)
-                def _copy() -> None:
-                    buffers = weight_ring.at[stage], arrived.at[stage]
-                    pl.when(group == 0)(lambda: columns.fetch(weight, *buffers, owner=owner, split=split, step=step))
-                    gather.start(step, stage)
-
-                gather.end_step()
-
-            pl.loop(0, stages - 1)(fetch)
-
-            @pl.loop(0, steps)
-            def _step(step: Array) -> None:
-                stage = lax.rem(step, stages)
-                gather.wait(stages - 2)
-                # All rows of this step have landed, and every warp has finished with the buffers of the one before.
-                lanes.sync_threads(_BARRIER, threads)
-                fetch(step + (stages - 1))
-                plgpu.barrier_wait(arrived.at[stage])
-                for panel, into in enumerate(sums):
-                    plgpu.wgmma(into, x_ring.at[stage, group], weight_ring.at[stage, panel])
-                plgpu.wgmma_wait(0)
-
-            return [into[...] for into in sums]
-
-        @pl.when(group * TILE_ROWS < size)
-        def _used() -> None:
-            row = group * TILE_ROWS + lanes.row_numbers()
-            place = lanes.gather(numbers, first + jnp.minimum(row, size - 1))
-            ys = pl.run_scoped(multiply, *columns.accumulators())
-            columns.store(out, ys, bias=bias, owner=owner, split=split, activate=activate, place=place, live=row < size)
-
+    ring = _Ring(
+        x=lanes.operand_buffer((_STAGES, _MULTIPLIERS, TILE_ROWS, SPAN), x.dtype),
+        weight=plgpu.SMEM((_STAGES, panels, SPAN, columns.width), x.dtype, transforms=lanes.WGMMA_OPERAND),
+        filled=plgpu.Barrier(num_arrivals=panels + 1, num_barriers=_STAGES),
+        emptied=plgpu.Barrier(num_arrivals=_MULTIPLIERS, num_barriers=_STAGES),
+    )
     return lanes.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((choices, columns.total), x.dtype),
-        scratch_types=[
-            lanes.operand_buffer((stages, tuning.warpgroups, TILE_ROWS, SPAN), x.dtype),
-            columns.ring(stages, x.dtype),
-            plgpu.Barrier(num_arrivals=panels, num_barriers=stages),
-        ],
-        grid=(len(tiles.owners), columns.splits),
-        grid_names=("tile", "split"),
-        num_threads=tuning.warpgroups,
+        scratch_types=[ring],
+        grid=(blocks,),
+        grid_names=("block",),
+        num_threads=_MULTIPLIERS + 1,
         thread_name="warpgroup",
         approx_math=True,
         kernel_name="experts_up" if activate else "experts_down",
-    )(x, weight.reshape(-1, weight.shape[2]), *tiles, *([] if bias is None else [bias]))
+    )(*arrays)
 
 
 def through_experts(
@@ -218,8 +230,7 @@ def through_experts(
 ) -> Float[Array, "TK hidden"]:
     up, down = weights
     up_bias, down_bias = biases or (None, None)
-    tuning = tuning_for(choices.size / len(up))
-    tiles = _tiles(choices, len(up), tuning.warpgroups * TILE_ROWS)
-    product = functools.partial(_product, tiles=tiles, choices=choices.size, tuning=tuning)
+    lists = list_choices(choices, experts=len(up), rows=_ROWS)
+    product = functools.partial(_product, lists=lists, choices=choices.size)
     inner = product(x, up, bias=up_bias, activate=activate, panels=up.shape[2] // down.shape[1])
     return product(inner, down, bias=down_bias, activate=None)

@@ -62,6 +62,19 @@ def test_experts_with_no_gate(tokens, backend):
     np.testing.assert_allclose(np.float64(got), np.einsum("tki,tkih->tkh", inner, np.float64(down)[choices]), atol=0.1)
 
 
+@pytest.mark.parametrize("lowest, highest", [exhaustive(-3, 523), exhaustive(520, 530)])
+def test_hundreds_of_experts_of_which_some_or_all_are_elsewhere(lowest, highest, backend):
+    rng = np.random.default_rng(0)
+    x, up, down = (rng.normal(size=shape) / 8 for shape in [(70, 64), (520, 64, 64), (520, 64, 64)])
+    x, up, down = (part.astype(jnp.bfloat16) for part in (8 * x, up, down))
+    choices = np.array([rng.choice(np.arange(lowest, highest), 10, replace=False) for _ in x])
+    within = choices.clip(0, 519)
+    inner = np.einsum("th,tkhi->tki", np.float64(x), np.float64(up)[within]) ** 2
+    wanted = np.einsum("tki,tkih->tkh", inner, np.float64(down)[within]) * (choices == within)[..., None]
+    got = jax.jit(through_experts, static_argnums=(4, 5))(x, choices, (up, down), None, lambda y: y * y, backend)
+    np.testing.assert_allclose(np.float64(got), wanted, atol=0.1)
+
+
 @pytest.mark.parametrize("tokens", [1, exhaustive(20), exhaustive(90)])
 def test_the_norm_comes_first_and_a_prefetch_changes_nothing(tokens, backend):
     rng = np.random.default_rng(0)
