@@ -25,11 +25,10 @@ from kernels_pallas.linear.reference import normalise
 from kernels_pallas.quantised import Matrix
 
 # To prefetch: of the chosen experts' second weights by the first product, and of the next weight by the second.
-_DOWN_BYTES = 6 << 20
-_AHEAD_BYTES = 3 << 20
+_DOWN_BYTES = 12 << 20
+_AHEAD_BYTES = 8 << 20
 _COLUMNS = 128  # of the weight in one block, at most. It takes many small blocks to draw all of the bandwidth
-_DEPTH = SPAN
-_STAGES = 4  # steps in shared memory or on their way there. More were slower
+_STAGES = 4  # steps in shared memory or on their way there. More, or deeper ones, were slower
 _LARGEST_CLUSTER = 8
 
 
@@ -71,10 +70,9 @@ def _streamed(
     gain: Float[Array, "inputs"] | None = None,
 ) -> tuple[Streamed, list[Any]]:
     """The operands, and the shared memory that they need."""
-    tiles, tokens, inputs = x.shape
-    depth = _DEPTH if inputs % _DEPTH == 0 else SPAN
-    stage = Stage(rows=tokens, depth=depth, panels=columns.panels, width=columns.width)
-    operands = Streamed(x.reshape(tiles, tokens, -1, depth), weight, None if gain is None else gain.astype(x.dtype))
+    tiles, tokens, _ = x.shape
+    stage = Stage(rows=tokens, depth=SPAN, panels=columns.panels, width=columns.width)
+    operands = Streamed(x.reshape(tiles, tokens, -1, SPAN), weight, None if gain is None else gain.astype(x.dtype))
     return operands, stage.scratch(_STAGES, x.dtype, has_gain=gain is not None)
 
 

@@ -1,7 +1,7 @@
 """Lists each expert's choices and cuts the lists into tiles, in one launch of Mosaic GPU."""
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -81,25 +81,31 @@ def _cut(counts: Ref, lists: Lists, *, experts: int, tokens: int, rows: int) -> 
         lists.used[0] = end
 
 
-def list_choices(choices: Int[Array, "T K"], *, experts: int, rows: int) -> Lists:
-    """In tiles of at most `rows`. Each expert has a block, which looks through all choices."""
+def list_choices(
+    choices: Int[Array, "T K"], *, experts: int, rows: int, counters: int
+) -> tuple[Lists, list[Int[Array, "1"]]]:
+    """In tiles of at most `rows`. Each expert has a block, which looks through all choices.
+
+    It also returns so many `counters` at zero, which would otherwise take a launch each.
+    """
     tokens = len(choices)
     loads = min(pl.cdiv(choices.size, _THREADS), _MOST_LOADS)
     flat = jnp.pad(choices.reshape(-1), (0, -choices.size % (loads * _THREADS)), constant_values=-1)
 
-    def kernel(flat: Ref, *refs: Ref) -> None:
-        *outputs, counts = refs
-        lists = Lists(*outputs)
+    def kernel(flat: Ref, lists: Lists, zeros: list[Ref], counts: Ref) -> None:
+        for zero in zeros:
+            zero[0] = jnp.int32(0)
         _count(flat, counts, lists.numbers, loads=loads, tokens=tokens)
         _cut(counts, lists, experts=experts, tokens=tokens, rows=rows)
 
-    def integers(size: int) -> jax.ShapeDtypeStruct:
+    def integers(size: int) -> Any:
         return jax.ShapeDtypeStruct((size,), jnp.int32)
 
     by_tile = integers(most_tiles(choices, experts, rows))
-    outputs = lanes.kernel(
+    lists = Lists(numbers=integers(experts * tokens), owners=by_tile, firsts=by_tile, sizes=by_tile, used=integers(1))
+    return lanes.kernel(
         kernel,
-        out_type=(integers(experts * tokens), by_tile, by_tile, by_tile, integers(1)),
+        out_type=(lists, [integers(1)] * counters),
         scratch_types=[plgpu.SMEM((pl.cdiv(experts, _THREADS) * _THREADS,), jnp.int32)],
         grid=(experts,),
         grid_names=("expert",),
@@ -108,4 +114,3 @@ def list_choices(choices: Int[Array, "T K"], *, experts: int, rows: int) -> List
         approx_math=True,
         kernel_name="experts_list",
     )(flat)
-    return Lists(*outputs)

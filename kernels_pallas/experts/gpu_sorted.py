@@ -26,6 +26,8 @@ _MULTIPLIERS = 3  # warpgroups
 _ROWS = _MULTIPLIERS * TILE_ROWS
 _COLUMNS = 256  # of the weight in one job, at most
 _STAGES = 4  # steps in shared memory or on their way there
+_QUEUE = 2 * _STAGES  # claims kept. The fetcher is at most a turn ahead for each stage
+_BARRIER = 8  # a hardware barrier that Mosaic does not use
 _ROWS_A_PASS = WARPGROUP // 8  # of the gather, in which a thread copies 16 of a row's 128 bytes
 
 
@@ -44,22 +46,41 @@ class _Job(NamedTuple):
 
 
 class _Jobs:
-    """Those of this block."""
+    """Those of this block. Tiles differ in size, so after its first it takes whichever job no block has yet."""
 
-    def __init__(self, lists: Lists, columns: Columns, *, blocks: int):
+    def __init__(self, lists: Lists, columns: Columns, *, taken: Ref, queue: Ref, blocks: int):
         self.columns = columns
         self.steps = columns.inputs // SPAN  # of each job
         self._lists = lists
+        self._taken = taken
+        self._queue = queue
         self._blocks = blocks
-        self._first = lax.axis_index("block")
-        self.count = lanes.ceil_div(jnp.maximum(lists.used[0] * columns.splits - self._first, 0), blocks)
 
-    def at(self, turn: Array) -> _Job:
-        index = self._first + turn * self._blocks
-        tile = lax.div(index, self.columns.splits)
-        split = lax.rem(index, self.columns.splits)
+    def each(self, work: Callable[[_Job, Array], None]) -> Int[Array, ""]:
+        """Calls `work(job, turn)` until there are no more, and returns the number of turns."""
         lists = self._lists
-        return _Job(owner=lists.owners[tile], split=split, first=lists.firsts[tile], size=lists.sizes[tile])
+        splits = self.columns.splits
+        total = lists.used[0] * splits
+
+        def take(state: tuple[Array, Array]) -> tuple[Array, Array]:
+            number, turn = state
+            tile = lax.div(number, splits)
+            split = lax.rem(number, splits)
+            work(_Job(owner=lists.owners[tile], split=split, first=lists.firsts[tile], size=lists.sizes[tile]), turn)
+            return self._queue[lax.rem(turn, _QUEUE)], turn + 1
+
+        _, turns = lax.while_loop(lambda state: state[0] < total, take, (lax.axis_index("block"), jnp.int32(0)))
+        return turns
+
+    def claim_next(self, turn: Array) -> None:
+        """By the fetching warpgroup, before it hands over this turn's last step. The others then see the claim."""
+
+        @pl.when(lanes.thread_index() == _MULTIPLIERS * WARPGROUP)
+        def _claim() -> None:
+            (before,) = lanes.ptx("atom.global.add.s32 $0, [$1], 1;", self._taken, results=[jnp.int32])
+            self._queue[lax.rem(turn, _QUEUE)] = self._blocks + before
+
+        lanes.sync_threads(_BARRIER, WARPGROUP)
 
     def choice(self, job: _Job, row: Array) -> Int[Array, ""]:
         """The number of the choice that a row serves. Rows past the job's size repeat its last."""
@@ -99,9 +120,7 @@ def _fetch(x: Ref, weight: Ref, ring: _Ring, jobs: _Jobs, *, choices_a_row: int)
         lanes.ptx(f"cp.async.wait_group {in_flight}; fence.proxy.async.shared::cta;")
         plgpu.barrier_arrive(ring.filled.at[lax.rem(index, _STAGES)])
 
-    @pl.loop(0, jobs.count)
-    def _job(turn: Array) -> None:
-        job = jobs.at(turn)
+    def fetch_job(job: _Job, turn: Array) -> None:
         gather = _Gather(x, landing, source_of=lambda row: lax.div(jobs.choice(job, row), choices_a_row), size=job.size)
 
         @pl.loop(0, jobs.steps)
@@ -116,7 +135,10 @@ def _fetch(x: Ref, weight: Ref, ring: _Ring, jobs: _Jobs, *, choices_a_row: int)
             gather.start(step, stage)
             pl.when(index > 0)(lambda: hand_over(index - 1, in_flight=1))
 
-    pl.when(jobs.count > 0)(lambda: hand_over(jobs.count * jobs.steps - 1, in_flight=0))
+        jobs.claim_next(turn)
+
+    turns = jobs.each(fetch_job)
+    pl.when(turns > 0)(lambda: hand_over(turns * jobs.steps - 1, in_flight=0))
 
 
 def _each_step(ring: _Ring, first: Array, steps: int, use: Callable[[Array], None]) -> None:
@@ -159,9 +181,7 @@ def _multiply(
     columns = jobs.columns
     top = lax.axis_index("warpgroup") * TILE_ROWS
 
-    @pl.loop(0, jobs.count)
-    def _job(turn: Array) -> None:
-        job = jobs.at(turn)
+    def multiply_job(job: _Job, turn: Array) -> None:
         first = turn * jobs.steps
 
         def work() -> None:
@@ -176,6 +196,8 @@ def _multiply(
 
         lax.cond(top < job.size, work, keep_pace)
 
+    jobs.each(multiply_job)
+
 
 def _product(
     x: Float[Array, "rows inputs"],
@@ -183,6 +205,7 @@ def _product(
     *,
     bias: Float[Array, "E columns"] | None,
     lists: Lists,
+    zero: Int[Array, "1"],
     choices: int,
     activate: Callable[..., Array] | None,
     panels: int = 1,
@@ -191,11 +214,12 @@ def _product(
     columns = Columns.of(weight, panels=panels, most=_COLUMNS, rows=choices)
     blocks = min(chip.multiprocessors(), len(lists.owners) * columns.splits)
     arrays, structure = jax.tree.flatten((x, weight, lists, [] if bias is None else [bias]))
+    taken = jax.new_ref(zero)
 
     def kernel(*args: Ref) -> None:
-        *inputs, out, ring = args
+        *inputs, out, ring, queue = args
         x, weight, lists, bias = jax.tree.unflatten(structure, inputs)
-        jobs = _Jobs(lists, columns, blocks=blocks)
+        jobs = _Jobs(lists, columns, taken=taken, queue=queue, blocks=blocks)
         lax.cond(
             lax.axis_index("warpgroup") == _MULTIPLIERS,
             lambda: _fetch(x, weight, ring, jobs, choices_a_row=choices // x.shape[0]),
@@ -211,7 +235,7 @@ def _product(
     return lanes.kernel(
         kernel,
         out_type=jax.ShapeDtypeStruct((choices, columns.total), x.dtype),
-        scratch_types=[ring],
+        scratch_types=[ring, plgpu.SMEM((_QUEUE,), jnp.int32)],
         grid=(blocks,),
         grid_names=("block",),
         num_threads=_MULTIPLIERS + 1,
@@ -230,7 +254,7 @@ def through_experts(
 ) -> Float[Array, "TK hidden"]:
     up, down = weights
     up_bias, down_bias = biases or (None, None)
-    lists = list_choices(choices, experts=len(up), rows=_ROWS)
+    lists, (up_zero, down_zero) = list_choices(choices, experts=len(up), rows=_ROWS, counters=2)
     product = functools.partial(_product, lists=lists, choices=choices.size)
-    inner = product(x, up, bias=up_bias, activate=activate, panels=up.shape[2] // down.shape[1])
-    return product(inner, down, bias=down_bias, activate=None)
+    inner = product(x, up, bias=up_bias, zero=up_zero, activate=activate, panels=up.shape[2] // down.shape[1])
+    return product(inner, down, bias=down_bias, zero=down_zero, activate=None)
