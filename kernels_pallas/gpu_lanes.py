@@ -167,7 +167,7 @@ def store_rows(
             text += f"selp.b32 pair{high}, pair{high}, swapped, side{bit};"
         text += f"@live{half} st.global.v4.b32 [at{half} + {2 * column}], {{pair0, pair1, pair2, pair3}};"
     starts = [offset + 8 * quarter for offset in offsets]
-    ptx(text, ref, *starts, *(own.astype(jnp.int32) for own in live), quarter, tile)
+    ptx(text, ref, *starts, *(own.astype(jnp.int32) for own in live), quarter, tile, writes=True)
 
 
 def per_row(value: Any, dtype: Any) -> Shaped[Array, "64"]:

@@ -118,15 +118,17 @@ def _from_registers(values: Iterator[ir.Value], result: Any) -> mgpu.FragmentedA
     return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)
 
 
-def ptx(text: str, *operands: Array | Ref, results: Sequence[Any] = ()) -> list[Array]:
+def ptx(text: str, *operands: Array | Ref, results: Sequence[Any] = (), writes: bool = False) -> list[Array]:
     """Runs PTX in each thread. $0, $1 and so on are the registers of the results, and then those of the operands.
 
     A 32-bit scalar is one register, and so is a reference to global memory, which stands for its address. A tile is
     the thread's values: for every 8 columns, a pair of its upper row and then one of its lower. A pair of 16-bit
     values shares a register. `results` has the dtype of each scalar, and the shape and dtype of each tile.
     A result may share an operand's register, so write none before the last read of an operand.
+    JAX and XLA take it that no reference changes, unless the call says that it `writes`.
     """
-    arg_types = tuple(TILE if _is_tile(x) else _READ_ONLY if x.shape else _SCALAR for x in operands)
+    reference = plgpu.RefType() if writes else _READ_ONLY
+    arg_types = tuple(TILE if _is_tile(x) else reference if x.shape else _SCALAR for x in operands)
     return_type = [
         plgpu.ShapeDtypeStruct(x.shape, x.dtype, TILE)
         if _is_tile(x)

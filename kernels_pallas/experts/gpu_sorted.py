@@ -26,6 +26,9 @@ _MULTIPLIERS = 3  # warpgroups
 _ROWS = _MULTIPLIERS * TILE_ROWS
 _COLUMNS = 256  # of the weight in one job, at most
 _STAGES = 4  # steps in shared memory or on their way there
+# Each thread starts with 128 registers, and the multipliers get those that the fetcher gives up. More would never come.
+_FETCHER_REGISTERS = 32
+_MULTIPLIER_REGISTERS = 128 + (128 - _FETCHER_REGISTERS) // _MULTIPLIERS
 _QUEUE = 2 * _STAGES  # claims kept. The fetcher is at most a turn ahead for each stage
 _BARRIER = 8  # a hardware barrier that Mosaic does not use
 _ROWS_A_PASS = WARPGROUP // 8  # of the gather, in which a thread copies 16 of a row's 128 bytes
@@ -77,7 +80,7 @@ class _Jobs:
 
         @pl.when(lanes.thread_index() == _MULTIPLIERS * WARPGROUP)
         def _claim() -> None:
-            (before,) = lanes.ptx("atom.global.add.s32 $0, [$1], 1;", self._taken, results=[jnp.int32])
+            (before,) = lanes.ptx("atom.global.add.s32 $0, [$1], 1;", self._taken, results=[jnp.int32], writes=True)
             self._queue[lax.rem(turn, _QUEUE)] = self._blocks + before
 
         lanes.sync_threads(_BARRIER, WARPGROUP)
@@ -101,18 +104,20 @@ class _Gather:
 
     def start(self, step: Array, stage: Array) -> None:
         row_bytes = 2 * SPAN
-        text = ".reg .b64 column, at; .reg .b32 bytes; .reg .pred live, read; mad.wide.s32 column, $1, 2, $0;"
+        # $3 is the job's rows from this thread's first on, and $4 all its rows. A copy of no bytes writes zeros.
+        text = ".reg .b64 column, at; .reg .b32 bytes; .reg .pred row_used, group_used; mad.wide.s32 column, $1, 2, $0;"
         for index, row in enumerate(range(0, _ROWS, _ROWS_A_PASS)):
-            text += f"setp.gt.s32 live, $3, {row}; selp.b32 bytes, 16, 0, live;"
-            text += f"setp.gt.s32 read, $4, {row // TILE_ROWS * TILE_ROWS}; mad.wide.s32 at, ${5 + index}, 2, column;"
-            text += f"@read cp.async.cg.shared.global [$2 + {row * row_bytes}], [at], 16, bytes;"
+            text += f"setp.gt.s32 row_used, $3, {row}; selp.b32 bytes, 16, 0, row_used;"
+            text += f"setp.gt.s32 group_used, $4, {row // TILE_ROWS * TILE_ROWS};"
+            text += f"mad.wide.s32 at, ${5 + index}, 2, column;"
+            text += f"@group_used cp.async.cg.shared.global [$2 + {row * row_bytes}], [at], 16, bytes;"
         text += "cp.async.commit_group;"
         address = self.address + stage * (_ROWS * row_bytes)
         lanes.ptx(text, self.x, step * SPAN, address, self.size - self.top, self.size, *self.offsets)
 
 
 def _fetch(x: Ref, weight: Ref, ring: _Ring, jobs: _Jobs, *, choices_a_row: int) -> None:
-    plgpu.set_max_registers(32, action="decrease")
+    plgpu.set_max_registers(_FETCHER_REGISTERS, action="decrease")
     landing, _ = ring.x
 
     def hand_over(index: Array, *, in_flight: int) -> None:
@@ -177,7 +182,7 @@ def _sums(ring: _Ring, first: Array, steps: int) -> list[Float[Array, "64 width"
 def _multiply(
     out: Ref, ring: _Ring, jobs: _Jobs, *, bias: Sequence[Ref], activate: Callable[..., Array] | None
 ) -> None:
-    plgpu.set_max_registers(160, action="increase")
+    plgpu.set_max_registers(_MULTIPLIER_REGISTERS, action="increase")
     columns = jobs.columns
     top = lax.axis_index("warpgroup") * TILE_ROWS
 
@@ -252,9 +257,14 @@ def through_experts(
     biases: Sequence[Float[Array, "E outputs"]] | None,
     activate: Callable[..., Array],
 ) -> Float[Array, "TK hidden"]:
-    up, down = weights
-    up_bias, down_bias = biases or (None, None)
-    lists, (up_zero, down_zero) = list_choices(choices, experts=len(up), rows=_ROWS, counters=2)
-    product = functools.partial(_product, lists=lists, choices=choices.size)
-    inner = product(x, up, bias=up_bias, zero=up_zero, activate=activate, panels=up.shape[2] // down.shape[1])
-    return product(inner, down, bias=down_bias, zero=down_zero, activate=None)
+    # As one call, since `vmap` and `grad` would fail at the counters, which are written in place.
+    @jax.custom_batching.sequential_vmap
+    def run(x: Array, choices: Array, weights: Sequence[Array], biases: Sequence[Array] | None) -> Array:
+        up, down = weights
+        up_bias, down_bias = biases or (None, None)
+        lists, (up_zero, down_zero) = list_choices(choices, experts=len(up), rows=_ROWS, counters=2)
+        product = functools.partial(_product, lists=lists, choices=choices.size)
+        inner = product(x, up, bias=up_bias, zero=up_zero, activate=activate, panels=up.shape[2] // down.shape[1])
+        return product(inner, down, bias=down_bias, zero=down_zero, activate=None)
+
+    return run(x, choices, weights, biases)

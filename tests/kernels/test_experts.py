@@ -64,9 +64,10 @@ def test_experts_with_no_gate(tokens, backend):
 
 @pytest.mark.parametrize("lowest, highest", [exhaustive(-3, 523), exhaustive(520, 530)])
 def test_hundreds_of_experts_of_which_some_or_all_are_elsewhere(lowest, highest, backend):
+    """On Hopper, the first product has a single step, and each block takes a dozen jobs."""
     rng = np.random.default_rng(0)
-    x, up, down = (rng.normal(size=shape) / 8 for shape in [(70, 64), (520, 64, 64), (520, 64, 64)])
-    x, up, down = (part.astype(jnp.bfloat16) for part in (8 * x, up, down))
+    x, up, down = (rng.normal(size=shape) / 8 for shape in [(70, 64), (520, 64, 320), (520, 320, 64)])
+    x, up, down = (part.astype(jnp.bfloat16) for part in (8 * x, up, down / 2))
     choices = np.array([rng.choice(np.arange(lowest, highest), 10, replace=False) for _ in x])
     within = choices.clip(0, 519)
     inner = np.einsum("th,tkhi->tki", np.float64(x), np.float64(up)[within]) ** 2

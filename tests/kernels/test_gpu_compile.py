@@ -81,9 +81,9 @@ def test_packed_experts_at_real_sizes():
     assert kernels(through_experts, *operands, activate=jnp.multiply) == 2
 
 
-@pytest.mark.skipif(CAPABILITY != "9.0", reason="only Hopper's kernel shares out its registers")
+@pytest.mark.skipif(CAPABILITY != "9.0", reason="the kernel is Hopper's")
 @pytest.mark.parametrize("hidden, inner", [(2048, 768), (2880, 2880)])
-def test_many_tokens_experts_fit_in_the_registers(hidden, inner):
+def test_many_tokens_experts_at_real_sizes(hidden, inner):
     weights = array("bfloat16", 32, hidden, 2 * inner), array("bfloat16", 32, inner, hidden)
     biases = array("bfloat16", 32, 2 * inner), array("bfloat16", 32, hidden)
     operands = array("bfloat16", 512, hidden), array("int32", 512, 4), weights, biases

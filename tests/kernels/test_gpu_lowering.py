@@ -4,6 +4,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 from kernels_pallas.accept import choose, cutoffs, walk
@@ -113,6 +114,24 @@ def test_experts_take_the_kernel_for_the_shapes_it_suits(tokens, inner, kernel):
     operands = array("bfloat16", tokens, 2880), array("int32", tokens, 8), weights, biases
     text = lowered(through_experts, *operands, activate=lambda gate, up: jax.nn.sigmoid(gate) * up.clip(-7, 7))
     assert ("mosaic_gpu" in text) == kernel
+
+
+@pytest.mark.parametrize("under", ["jit", slow("vmap"), slow("grad")])
+def test_xla_knows_that_many_tokens_experts_write_their_counters(under):
+    """Or two calls with the same choices would share them, and the second would find its jobs taken."""
+
+    def run(x, choices, weights, backend):
+        def experts(x):
+            return through_experts(x, choices, weights, None, jnp.multiply, backend)
+
+        if under == "grad":  # of something else, as in training on a frozen target
+            return jax.grad(lambda scale: (scale * experts(x)).sum())(1.0)
+        return jax.vmap(experts)(jnp.stack([x, -x])) if under == "vmap" else experts(x)
+
+    weights = array("bfloat16", 8, 128, 128), array("bfloat16", 8, 64, 128)
+    text = lowered(run, array("bfloat16", 128, 128), array("int32", 128, 2), weights)
+    products = [line for line in text.splitlines() if "experts_up" in line or "experts_down" in line]
+    assert [line.count("#stablehlo.output_operand_alias") for line in products if "@mosaic_gpu" in line] == [1, 1]
 
 
 @pytest.mark.parametrize("scoring", ["softmax", slow("sigmoid")])
