@@ -25,8 +25,9 @@ from kernels_pallas.linear.reference import normalise
 from kernels_pallas.quantised import Matrix
 
 # To prefetch: of the chosen experts' second weights by the first product, and of the next weight by the second.
-_DOWN_BYTES = 12 << 20
-_AHEAD_BYTES = 8 << 20
+# Twice as much gained nothing in a whole round.
+_DOWN_BYTES = 6 << 20
+_AHEAD_BYTES = 3 << 20
 _COLUMNS = 128  # of the weight in one block, at most. It takes many small blocks to draw all of the bandwidth
 _STAGES = 4  # steps in shared memory or on their way there. More, or deeper ones, were slower
 _LARGEST_CLUSTER = 8
