@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from specjax.training.api import train_drafter
     from specjax.weights.sharding import make_mesh
 
-__version__ = "0.1.0"  # the package's metadata, `--version` and `/version` all come from here
+__version__ = "0.2.0"  # the package's metadata, `--version` and `/version` all come from here
 
 __all__ = [
     "ConfigError",
