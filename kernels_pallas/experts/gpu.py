@@ -29,7 +29,7 @@ from kernels_pallas.quantised import Matrix
 _DOWN_BYTES = 6 << 20
 _AHEAD_BYTES = 3 << 20
 _COLUMNS = 128  # of the weight in one block, at most. It takes many small blocks to draw all of the bandwidth
-_STAGES = 4  # steps in shared memory or on their way there. More, or deeper ones, were slower
+_STAGES = 4  # steps in shared memory or on their way there. More were slower, and deeper ones no faster
 _LARGEST_CLUSTER = 8
 
 
