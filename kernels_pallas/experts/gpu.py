@@ -121,16 +121,15 @@ def _product(
             stream.start()
             row = lanes.row_numbers()
             place = tile * tokens + row if activate else _places(choices, owner, tokens)
-            ys, squares = stream.multiply()
+            sums, squares = stream.multiply()
             if gain is not None:
                 factors = lanes.widen(lax.rsqrt(squares * (1 / columns.inputs) + eps), columns.width)
-                ys = [y * factors for y in ys]
+                sums = [panel * factors for panel in sums]
             if ahead is not None and activate:
                 gpu_prefetch.start_piece(ahead, owner, splits=columns.splits)
             elif ahead is not None:
                 gpu_prefetch.start(ahead, tiles=tiles, splits=columns.splits)
-            sums = columns.biased(ys, bias=bias, owner=owner, split=split)
-            y = activate(*sums) if activate else sums[0]
+            y = columns.finish(sums, bias=bias, owner=owner, split=split, activate=activate)
             offsets = place * columns.total + split * columns.width
             lanes.scatter_rows(out, offsets, y.astype(out.dtype), live=(place >= 0) & (row < tokens))
 
@@ -240,7 +239,7 @@ def mix_experts(
         added = 0 if residual is None else load_strip(residual.at[0, place])
         share = lanes.per_row(shares[0, tile], jnp.float32)
         sums, _ = stream.multiply()
-        (y,) = columns.biased(sums, bias=bias, owner=owner, split=split)
+        y = columns.finish(sums, bias=bias, owner=owner, split=split, activate=None)
         if following is not None:
             gpu_prefetch.start(following, tiles=tiles, splits=columns.splits)
         exchange = RowExchange(inbox, tile)

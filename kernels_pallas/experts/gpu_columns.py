@@ -1,6 +1,6 @@
-"""A block's columns of a 16-bit expert: where they lie, and their bias."""
+"""A block's columns of a 16-bit expert: where they lie, and how their sums are finished."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import jax.numpy as jnp
@@ -38,10 +38,18 @@ class Columns:
         first = split * self.width
         return [pl.multiple_of(first + panel * self.total, SPAN) for panel in range(self.panels)]
 
-    def biased(
-        self, sums: Sequence[Float[Array, "64 width"]], *, bias: Sequence[Ref], owner: Array, split: Array
-    ) -> Sequence[Float[Array, "64 width"]]:
-        if not bias:
-            return sums
-        offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in self.starts(split)]
-        return [y + lanes.gather_rows(bias[0], at, self.width) for y, at in zip(sums, offsets, strict=True)]
+    def finish(
+        self,
+        sums: Sequence[Float[Array, "64 width"]],
+        *,
+        bias: Sequence[Ref],
+        owner: Int[Array, ""],
+        split: Int[Array, ""],
+        activate: Callable[..., Array] | None,
+    ) -> Float[Array, "64 width"]:
+        """Adds the bias, if there is one. Then `activate` joins the panels; without it there is only one."""
+        if bias:
+            starts = self.starts(split)
+            offsets = [lanes.per_row(owner * self.panels * self.total + start, jnp.int32) for start in starts]
+            sums = [y + lanes.gather_rows(bias[0], at, self.width) for y, at in zip(sums, offsets, strict=True)]
+        return activate(*sums) if activate else sums[0]

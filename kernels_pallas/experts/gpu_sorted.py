@@ -126,7 +126,10 @@ def _fetch(x: Ref, weight: Ref, ring: _Ring, jobs: _Jobs, *, choices_a_row: int)
         plgpu.barrier_arrive(ring.filled.at[lax.rem(index, _STAGES)])
 
     def fetch_job(job: _Job, turn: Array) -> None:
-        gather = _Gather(x, landing, source_of=lambda row: lax.div(jobs.choice(job, row), choices_a_row), size=job.size)
+        def source_of(row: Array) -> Array:
+            return lax.div(jobs.choice(job, row), choices_a_row)
+
+        gather = _Gather(x, landing, source_of=source_of, size=job.size)
 
         @pl.loop(0, jobs.steps)
         def _step(step: Array) -> None:
@@ -192,8 +195,8 @@ def _multiply(
         def work() -> None:
             rows = [top + row for row in lanes.own_rows()]
             offsets = [jobs.choice(job, row) * columns.total + job.split * columns.width for row in rows]
-            sums = columns.biased(_sums(ring, first, jobs.steps), bias=bias, owner=job.owner, split=job.split)
-            y = activate(*sums) if activate else sums[0]
+            sums = _sums(ring, first, jobs.steps)
+            y = columns.finish(sums, bias=bias, owner=job.owner, split=job.split, activate=activate)
             lanes.store_rows(out, offsets, y.astype(out.dtype), live=[row < job.size for row in rows])
 
         def keep_pace() -> None:
